@@ -1,0 +1,1 @@
+"""The `expertgate` command: parse, call the API, print."""

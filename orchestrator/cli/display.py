@@ -1,0 +1,115 @@
+"""Results, for people and as JSON."""
+
+import json as jsonlib
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from workloads.base import Json
+
+METHODS = {"lwf": "Learning without Forgetting", "finetune": "fine-tuning", "head": "a head only"}
+
+
+def json(result: Any) -> None:
+    print(jsonlib.dumps(result), flush=True)
+
+
+def fail(message: str) -> None:
+    print("Error:", *map(_plain, message.splitlines()[:1]), file=sys.stderr)
+    for line in message.splitlines()[1:]:
+        print(" ", _plain(line), file=sys.stderr)
+
+
+def created(store: Json) -> None:
+    _say(f"Created a {store['workload']} store at {store['store']}.")
+    _say("Next: expertgate learn DATA")
+
+
+def learned(task: Json) -> None:
+    parent = f"parent {task['parent']}" if task["parent"] else "no parent"
+    _say(f"Learned {task['name']}: {parent}, {METHODS.get(task['transfer'], task['transfer'])}.")
+    _say(f"  {task['reason']}")
+
+
+def prediction(record: Json) -> None:
+    if "error" in record:
+        return
+    answer = record if record["known"] else record["nearest"]
+    values = [_cell(v) for key, v in answer.items() if key not in ("input", "known", "gate")]
+    verdict = "  ".join(values)
+    _say(f"{record['input']}  {verdict if record['known'] else f'unknown (nearest: {verdict})'}")
+
+
+def evaluation(metrics: Json) -> None:
+    names = [name for name in metrics if name != "tasks"]
+    headers = [name.removesuffix("_accuracy").replace("_", " ") for name in names]
+    rows = [[task, *(f"{own[n]:.3f}" for n in names)] for task, own in metrics["tasks"].items()]
+    _table(["task", *headers], rows, ["mean", *(f"{metrics[name]:.3f}" for name in names)])
+
+
+def tasks(described: list[Json]) -> None:
+    if not described:
+        _say("The store has no tasks yet. Learn one with: expertgate learn DATA")
+        return
+    keys = ["name", "classes", "related", "relatedness", "parent", "transfer", "depth"]
+    keys = [key for key in keys if key in described[0]]
+    _table(keys, ([_cell(task[key]) for key in keys] for task in described))
+
+
+def serving(server: Json) -> None:
+    _say(f"Serving at {server['url']}. Ctrl-C stops it.")
+    _say(f"  curl --data-binary @FILE {server['url']}/predict")
+
+
+def _demo_answer(record: Json) -> None:
+    _say("Ray Serve answered:")
+    json(record)
+
+
+def _demo_files(files: Json) -> None:
+    store, data, example = (shlex.quote(files[key]) for key in ("store", "data", "example"))
+    _say("")
+    _say(f"The store is in {store}, and its data in {data}. Try next:")
+    _say(f"  expertgate tasks --store {store}")
+    _say(f"  expertgate predict {example} --store {store}")
+    _say(f"  expertgate learn YOUR_CLASS_FOLDERS --store {store}")
+    _say(f"  expertgate serve --store {store}")
+    _say(f"  curl --data-binary @{example} http://127.0.0.1:8000/predict")
+
+
+DEMO_STAGES: dict[str, Callable[[Json], None]] = {
+    "learned": learned,
+    "evaluation": evaluation,
+    "answer": _demo_answer,
+    "files": _demo_files,
+}
+
+
+def _table(headers: list[str], rows: Iterable[Sequence[str]], last: Sequence[str] = ()) -> None:
+    table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for row in rows:
+        table.add_row(*map(_plain, row))
+    if last:
+        table.add_row(*last, style="bold")
+    # Wide enough for any row: a name that is cut short cannot be copied.
+    Console(markup=False, emoji=False, highlight=False, width=1000).print(table)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.2f}"
+    return "-" if value is None else str(len(value) if isinstance(value, list) else value)
+
+
+def _say(line: str) -> None:
+    print(_plain(line), flush=True)
+
+
+def _plain(text: str) -> str:
+    """Names come from users' files, and must not be able to steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

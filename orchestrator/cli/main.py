@@ -1,0 +1,218 @@
+"""The commands."""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from typer import Argument, Option
+
+from orchestrator.cli import display
+from orchestrator.cli.options import DEFAULT_STORE, Address, AsJson, At, Data, GateActors, StorePath
+from orchestrator.cli.output import check_output, write_records
+from orchestrator.cli.status import Status
+from orchestrator.ensemble import Ensemble
+from workloads.base import Json
+from workloads.errors import ExpertGateError
+from workloads.registry import DEFAULT_WORKLOAD
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, as for Ctrl-C
+    try:
+        app(prog_name="expertgate")
+    except ExpertGateError as error:
+        display.fail(str(error))
+        sys.exit(1)
+    except OSError as error:
+        display.fail(f"{error}. Check the path, its permissions and the free space.")
+        sys.exit(1)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(version("expert-gate"))
+        raise typer.Exit
+
+
+@app.callback()
+def expertgate(
+    _: Annotated[
+        bool, Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Learn tasks one after another without their old data, and answer for all of them."""
+
+
+@app.command()
+def demo(
+    store: Annotated[
+        str | None,
+        Option(
+            envvar="EXPERTGATE_STORE", metavar="PATH", help="A new store. Default: expertgate-demo."
+        ),
+    ] = None,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Learn three small tasks, evaluate them, serve them, and query the server."""
+    from orchestrator.demo import run_demo
+
+    with Status() as status:
+        for stage, result in run_demo(store, address, status):
+            with status.paused():
+                if as_json:
+                    display.json({stage: result})
+                else:
+                    display.DEMO_STAGES[stage](result)
+
+
+@app.command()
+def init(
+    workload: Annotated[str, Option(metavar="NAME", help="The kind of expert.")] = DEFAULT_WORKLOAD,
+    backbone: Annotated[
+        str | None,
+        Option(metavar="NAME", help="A timm name, or torchvision:NAME. Default: DINOv2 ViT-S/14."),
+    ] = None,
+    image_size: Annotated[int | None, Option(metavar="N", help="In pixels. Default: 224.")] = None,
+    weights: Annotated[
+        Path | None, Option(metavar="FILE", help="The backbone's weights, in place of a download.")
+    ] = None,
+    store: StorePath = DEFAULT_STORE,
+    as_json: AsJson = False,
+) -> None:
+    """Create a store. Optional: `learn` creates one with the defaults."""
+    options = {"backbone": backbone, "image_size": image_size, "weights": weights}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    with Status() as status:
+        ensemble = Ensemble.create(store, workload=workload, progress=status, **given)
+    (display.json if as_json else display.created)(ensemble.describe())
+
+
+@app.command()
+def learn(
+    data: Data,
+    depth: Annotated[
+        int | None,
+        Option(
+            min=0, metavar="N", help="Blocks to tune; 0 is a head only. Default: by validation."
+        ),
+    ] = None,
+    parent: Annotated[
+        str | None, Option(metavar="TASK", help="The expert to start from. Default: most related.")
+    ] = None,
+    transfer: Annotated[
+        Literal["auto", "lwf", "finetune"], Option(help="auto decides by relatedness.")
+    ] = "auto",
+    store: StorePath = DEFAULT_STORE,
+    address: Address = None,
+    gate_actors: GateActors = None,
+    as_json: AsJson = False,
+) -> None:
+    """Learn each DATA as a task, in order."""
+    with Status() as status:
+        ensemble = Ensemble(store, address=address, gate_actors=gate_actors, progress=status)
+        for task in ensemble.iter_learn(*data, depth=depth, parent=parent, transfer=transfer):
+            with status.paused():
+                (display.json if as_json else display.learned)(task)
+
+
+@app.command()
+def predict(
+    inputs: Annotated[list[str], Argument(help="Files, folders or Parquet.")],
+    task: Annotated[
+        str | None, Option(metavar="NAME", help="Skip the gates, and ask this task's expert.")
+    ] = None,
+    reject: Annotated[
+        bool, Option(help="Call an input unknown if its best gate does not recognise it.")
+    ] = True,
+    output: Annotated[
+        Path | None, Option(metavar="FILE", help="Write to a .jsonl, .csv or .parquet file.")
+    ] = None,
+    store: StorePath = DEFAULT_STORE,
+    at: At = None,
+    address: Address = None,
+    gate_actors: GateActors = None,
+    as_json: AsJson = False,
+) -> None:
+    """Route each input to an expert, and answer it."""
+    if output:
+        check_output(output, inputs)
+    failed = False
+
+    def records() -> Iterator[Json]:
+        nonlocal failed
+        for record in ensemble.iter_predict(*inputs, task=task, reject=reject):
+            failed |= "error" in record
+            if "error" in record and (output or not as_json):
+                with status.paused():
+                    display.fail(f"{record['input']}: {record['error']}")
+            yield record
+
+    with Status(shown=output is not None) as status:
+        ensemble = Ensemble.open(
+            store, at=at, address=address, gate_actors=gate_actors, progress=status
+        )
+        if output:
+            write_records(records(), output)
+        else:
+            for record in records():
+                (display.json if as_json else display.prediction)(record)
+    raise typer.Exit(int(failed))
+
+
+@app.command()
+def evaluate(
+    data: Data,
+    store: StorePath = DEFAULT_STORE,
+    at: At = None,
+    address: Address = None,
+    gate_actors: GateActors = None,
+    as_json: AsJson = False,
+) -> None:
+    """Route every test sample on its own, with no task name, and measure the answers."""
+    with Status() as status:
+        ensemble = Ensemble.open(
+            store, at=at, address=address, gate_actors=gate_actors, progress=status
+        )
+        metrics = ensemble.evaluate(*data)
+    (display.json if as_json else display.evaluation)(metrics)
+
+
+@app.command()
+def tasks(store: StorePath = DEFAULT_STORE, at: At = None, as_json: AsJson = False) -> None:
+    """List the tasks, with each one's parent and method."""
+    (display.json if as_json else display.tasks)(Ensemble.open(store, at=at).tasks())
+
+
+@app.command()
+def serve(
+    host: Annotated[str, Option(help="Any but loopback needs EXPERTGATE_API_KEY.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    store: StorePath = DEFAULT_STORE,
+    at: At = None,
+    address: Address = None,
+    gate_actors: GateActors = None,
+    as_json: AsJson = False,
+) -> None:
+    """Serve the ensemble over HTTP with Ray Serve, until Ctrl-C."""
+    with Status() as status:
+        ensemble = Ensemble.open(
+            store, at=at, address=address, gate_actors=gate_actors, progress=status
+        )
+        with ensemble.serve(host, port) as url, suppress(KeyboardInterrupt):
+            status.close()
+            (display.json if as_json else display.serving)({"url": url})
+            threading.Event().wait()

@@ -1,0 +1,28 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+DEFAULT_STORE = "ensemble"
+
+StorePath = Annotated[
+    str, Option("--store", envvar="EXPERTGATE_STORE", metavar="PATH", help="The store's folder.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Address = Annotated[
+    str | None,
+    Option(
+        envvar="RAY_ADDRESS",
+        metavar="HOST:PORT",
+        help="The Ray cluster to join; 'local' starts a private one.",
+    ),
+]
+GateActors = Annotated[
+    int | None,
+    Option(min=1, max=256, metavar="N", help="Actors that hold the gates. Default: one a node."),
+]
+At = Annotated[int | None, Option(min=0, metavar="N", help="Use this version of the store.")]
+Data = Annotated[
+    list[str], Argument(help="For each task, a path whose last part names it, or NAME=PATH.")
+]

@@ -1,0 +1,80 @@
+"""Writes predictions to a file, in the format that its suffix names."""
+
+import csv
+import json
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from workloads.base import Json
+from workloads.batching import batched
+from workloads.errors import ExpertGateError
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def check_output(path: Path, inputs: list[str]) -> None:
+    if path.suffix.lower() not in (".jsonl", ".csv", ".parquet"):
+        raise ExpertGateError(
+            f"Cannot tell the format of {path}. End it in .jsonl, .csv or .parquet."
+        )
+    if not path.parent.is_dir():
+        raise ExpertGateError(f"The folder {path.parent} does not exist. Create it first.")
+    if path.exists() and any(path.resolve().is_relative_to(Path(x).resolve()) for x in inputs):
+        raise ExpertGateError(f"{path} is among the inputs. Write to another file.")
+
+
+def write_records(records: Iterable[Json], path: Path) -> None:
+    """The file appears only once it is whole. A table's columns are known only by then, too."""
+    with tempfile.TemporaryDirectory(prefix=".expertgate-", dir=path.parent) as folder:
+        lines, table = Path(folder, "lines"), Path(folder, "table")
+        examples: Json = {}
+        with lines.open("w") as file:
+            for record in records:
+                print(json.dumps(record), file=file)
+                for column, value in _flat(record).items():
+                    if examples.get(column) is None:
+                        examples[column] = value
+        if (suffix := path.suffix.lower()) == ".jsonl":
+            lines.replace(path)
+        else:
+            (_write_csv if suffix == ".csv" else _write_parquet)(_rows(lines), examples, table)
+            table.replace(path)
+
+
+def _flat(record: Json) -> Json:
+    nearest = {f"nearest_{key}": value for key, value in record.get("nearest", {}).items()}
+    return {
+        column: json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else value
+        for column, value in (record | nearest).items()
+        if column != "nearest"
+    }
+
+
+def _rows(lines: Path) -> Iterator[Json]:
+    with lines.open() as file:
+        yield from (_flat(json.loads(line)) for line in file)
+
+
+def _write_csv(rows: Iterable[Json], examples: Json, path: Path) -> None:
+    with path.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
+        writer = csv.DictWriter(file, list(examples))
+        writer.writeheader()
+        writer.writerows({column: _inert(value) for column, value in row.items()} for row in rows)
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run this text as a formula, unless it starts with an apostrophe."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value
+
+
+def _write_parquet(rows: Iterable[Json], examples: Json, path: Path) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    example = {column: "" if value is None else value for column, value in examples.items()}
+    schema = pa.Table.from_pylist([example]).schema
+    with pq.ParquetWriter(path, schema) as writer:
+        for batch in batched(rows, 10_000):
+            writer.write_table(pa.Table.from_pylist(batch, schema))

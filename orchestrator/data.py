@@ -1,0 +1,62 @@
+"""Pairs each task's name with its data."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from workloads.errors import ExpertGateError
+
+MAX_NAME_LENGTH = 100
+
+
+def name_tasks(given: Iterable[Any]) -> dict[str, Any]:
+    """Each item is a path, whose last part names the task; `NAME=PATH`; or `{name: data}`."""
+    named: dict[str, Any] = {}
+    for item in spread(given):
+        for name, data in item.items() if isinstance(item, Mapping) else [_name(item)]:
+            if not (isinstance(name, str) and name.strip() and name.isprintable()):
+                raise ExpertGateError(f"{name!r} cannot name a task. Give a name with NAME=PATH.")
+            if len(name) > MAX_NAME_LENGTH:
+                raise ExpertGateError(
+                    f"A task's name has at most {MAX_NAME_LENGTH} characters. "
+                    "Give a shorter one with NAME=PATH."
+                )
+            if name in named:
+                raise ExpertGateError(
+                    f"Two tasks would be named {name!r}. Give each its own name with NAME=PATH."
+                )
+            named[name] = data
+    if not named:
+        raise ExpertGateError("No data was given. Give a path for each task.")
+    return named
+
+
+def spread(given: Iterable[Any]) -> Iterator[Any]:
+    """Let a list of paths stand for those paths."""
+    for item in given:
+        paths = isinstance(item, list) and all(isinstance(x, str | os.PathLike) for x in item)
+        yield from item if paths else [item]
+
+
+@contextmanager
+def concerning(name: str) -> Iterator[None]:
+    """Say which task a message is about."""
+    try:
+        yield
+    except ExpertGateError as error:
+        raise ExpertGateError(f"Task {name!r}: {error}") from None
+
+
+def _name(item: Any) -> tuple[str, str]:
+    if not isinstance(item, str | os.PathLike):
+        raise ExpertGateError(f"A {type(item).__name__} has no name. Give it as {{name: data}}.")
+    text = os.fspath(item)
+    name, equals, rest = text.partition("=")
+    if isinstance(item, str) and equals and "/" not in name and not Path(text).exists():
+        if not rest:
+            raise ExpertGateError(f"{text} names no data. Write NAME=PATH.")
+        return name, rest
+    path = Path(os.path.abspath(text))  # noqa: PTH100 (resolving would rename a linked folder)
+    return path.stem if path.is_file() else path.name, text

@@ -1,0 +1,47 @@
+"""The main job from end to end, on a workload's own small tasks."""
+
+import os
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from orchestrator.ensemble import Ensemble
+from orchestrator.progress import Progress, begin
+from orchestrator.store.store import Store
+from workloads.registry import DEFAULT_WORKLOAD, find_workload
+
+FOLDER = "expertgate-demo"
+
+
+def run_demo(
+    store: str | None, address: str | None, progress: Progress
+) -> Iterator[tuple[str, Any]]:
+    """Gives ("learned", task) for each task, then "evaluation", "answer" and "files"."""
+    store = store or next(name for name in _numbered(FOLDER) if not Path(name).exists())
+    Store.check_vacant(store)
+    begin(progress, "drawing the data")
+    data = next(name for name in _numbered(f"{Path(store)}-data") if not Path(name).exists())
+    demo = find_workload(DEFAULT_WORKLOAD).demo(Path(data))
+    ensemble = Ensemble.create(
+        store, address=address, gate_actors=2, progress=progress, **demo.settings
+    )
+    with ensemble.connect():
+        for task in ensemble.iter_learn(demo.tasks, depth=demo.depth):
+            yield "learned", task
+        yield "evaluation", ensemble.evaluate(demo.tasks)
+        with ensemble.serve(port=0) as url, requests.Session() as client:
+            client.trust_env = False  # a proxy could not reach our loopback
+            key = {"Authorization": f"Bearer {os.environ.get('EXPERTGATE_API_KEY')}"}
+            upload = {"file": (str(demo.example), demo.example.read_bytes())}
+            reply = client.post(f"{url}/predict", files=upload, headers=key, timeout=120)
+            reply.raise_for_status()
+            yield "answer", reply.json()
+    yield "files", {"store": store, "data": data, "example": str(demo.example)}
+
+
+def _numbered(name: str) -> Iterator[str]:
+    yield name
+    yield from (f"{name}-{number}" for number in count(2))

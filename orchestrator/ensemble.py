@@ -1,0 +1,250 @@
+"""The Python API.
+
+torch and Ray take seconds to import, so each method imports only what it needs.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from orchestrator.data import concerning, name_tasks, spread
+from orchestrator.progress import Progress, begin, silent
+from orchestrator.store.store import Location, Store
+from workloads.base import Json, Workload
+from workloads.errors import ExpertGateError
+from workloads.registry import DEFAULT_WORKLOAD, find_workload
+
+if TYPE_CHECKING:
+    from orchestrator.gating.actors import GatePool
+    from orchestrator.gating.shard import GateShard
+    from orchestrator.prediction import Experts, Predictor
+    from orchestrator.store.records import Snapshot
+
+
+class Ensemble:
+    """A store's gates and experts. Make one with `create` or `open`."""
+
+    def __init__(
+        self,
+        store: Location,
+        *,
+        at: int | None = None,
+        address: str | None = None,
+        gate_actors: int | None = None,
+        progress: Progress = silent,
+    ) -> None:
+        """Touches nothing. If there is no store yet, `learn` creates one with the defaults."""
+        if gate_actors is not None and gate_actors < 1:
+            raise ExpertGateError(f"gate_actors is {gate_actors}. Give 1 or more.")
+        self._location = store
+        self._at = at
+        self._address = address or os.environ.get("RAY_ADDRESS") or None
+        self._gate_actors = gate_actors
+        self._progress = progress
+        self._pool: GatePool | None = None
+
+    @classmethod
+    def create(
+        cls,
+        store: Location,
+        *,
+        workload: str = DEFAULT_WORKLOAD,
+        address: str | None = None,
+        gate_actors: int | None = None,
+        progress: Progress = silent,
+        **options: Any,
+    ) -> Self:
+        """Create a store. The options are the workload's: `backbone`, `image_size`, `weights`."""
+        ensemble = cls(store, address=address, gate_actors=gate_actors, progress=progress)
+        ensemble._found(workload, options)
+        return ensemble
+
+    @classmethod
+    def open(
+        cls,
+        store: Location,
+        *,
+        at: int | None = None,
+        address: str | None = None,
+        gate_actors: int | None = None,
+        progress: Progress = silent,
+    ) -> Self:
+        """Open a store that exists. It follows the latest version, unless held `at` one."""
+        ensemble = cls(store, at=at, address=address, gate_actors=gate_actors, progress=progress)
+        ensemble._snapshot()
+        return ensemble
+
+    @property
+    def path(self) -> Path:
+        return self._store.root
+
+    @property
+    def version(self) -> int:
+        return self._snapshot().version.number
+
+    def describe(self) -> Json:
+        """What the store fixed when it was created."""
+        manifest = self._store.manifest
+        return {"store": str(self.path), "workload": manifest.workload, **manifest.settings}
+
+    def tasks(self) -> list[Json]:
+        """In the order in which they were learned."""
+        return [task.describe() for task in self._snapshot().tasks.values()]
+
+    def learn(self, *data: Any, **options: Any) -> list[Json]:
+        """Learn each as a task, in order: a path, "NAME=PATH", or {name: path or dataset}.
+
+        The options are `depth`, `parent` and `transfer`. Gives the new tasks, as `tasks` does.
+        """
+        return list(self.iter_learn(*data, **options))
+
+    def iter_learn(self, *data: Any, **options: Any) -> Iterator[Json]:
+        """`learn`, giving each task as it is committed. All data is checked before the first."""
+        from orchestrator.learning.algorithm import Learner, LearnOptions
+
+        named, chosen = name_tasks(data), LearnOptions.parse(options)
+        if self._at is not None:
+            raise ExpertGateError("An old version cannot learn. Open the store without `at`.")
+        if exists := Store.exists(self._location):
+            for name in named:
+                self._snapshot().check_free(name)
+        else:
+            Store.check_vacant(self._location)
+        chosen.check(set(self._snapshot().tasks if exists else ()))
+        sizes = self._survey(named, self._store.manifest.workload if exists else DEFAULT_WORKLOAD)
+        if not exists:
+            self._found(DEFAULT_WORKLOAD, {})
+
+        with self._on_ray() as gates:
+            from orchestrator.learning.job import TrainJobs
+
+            jobs = TrainJobs(self.path)
+            learner = Learner(self._store, self._workload, gates, jobs, self._progress)
+            for name, source in named.items():
+                with concerning(name):
+                    task = learner.learn(name, source, chosen, sizes[name])
+                yield task.describe()
+
+    def predict(self, *inputs: Any, task: str | None = None, reject: bool = True) -> list[Json]:
+        """A record for each input, in order. `task` skips the gates."""
+        return list(self.iter_predict(*inputs, task=task, reject=reject))
+
+    def iter_predict(
+        self, *inputs: Any, task: str | None = None, reject: bool = True
+    ) -> Iterator[Json]:
+        """`predict`, for more inputs than fit in memory."""
+        if task is not None:
+            self._snapshot().task(task)
+        with self._predictor() as predictor:
+            advance = begin(self._progress, "predicting")
+            for record in predictor.stream(spread(inputs), task, reject):
+                advance(1)
+                yield record
+
+    def evaluate(self, *data: Any) -> Json:
+        """Metrics on each task's test data, named as for `learn`, and their mean over tasks."""
+        named = name_tasks(data)
+        for name in named:
+            self._snapshot().task(name)
+        with self._predictor() as predictor:
+            from orchestrator.evaluation.metrics import evaluate
+
+            return evaluate(predictor, named, self._progress)
+
+    @contextmanager
+    def serve(self, host: str = "127.0.0.1", port: int = 8000) -> Iterator[str]:
+        """Serve the present version for the length of a block, giving the server's URL."""
+        snapshot = self._snapshot()
+        snapshot.check_not_empty()
+        from orchestrator.serving.app import AppSettings
+        from orchestrator.serving.server import claim_port, running
+
+        port = claim_port(host, port)
+        settings = AppSettings(
+            store=self.path, at=snapshot.version.number, gate_actors=self._gate_actors
+        )
+        with self._on_ray():
+            begin(self._progress, "starting Ray Serve")
+            with running(settings, host, port) as url:
+                yield url
+
+    @contextmanager
+    def connect(self) -> Iterator[Self]:
+        """Keep Ray up for a block of calls, all of which then route through the gate actors."""
+        with self._on_ray():
+            yield self
+
+    @cached_property
+    def _store(self) -> Store:
+        return Store(self._location)
+
+    @cached_property
+    def _workload(self) -> Workload:
+        begin(self._progress, "loading the model")
+        from orchestrator.store.tensors import load_workload
+
+        return load_workload(self._store)
+
+    @cached_property
+    def _experts(self) -> Experts:
+        from orchestrator.prediction import Experts
+
+        return Experts(self._store, self._workload)
+
+    @cached_property
+    def _local_gates(self) -> GateShard:
+        from orchestrator.gating.shard import GateShard
+
+        return GateShard(self.path)
+
+    def _snapshot(self) -> Snapshot:
+        return self._store.snapshot(self._at)
+
+    def _found(self, workload: str, options: Json) -> None:
+        Store.check_vacant(self._location)
+        begin(self._progress, "fetching the pretrained weights")
+        from orchestrator.store.tensors import serialise
+
+        base = find_workload(workload).found(options)
+        self._store = Store.create(
+            self._location, workload, base.settings, serialise(base.weights), base.gates
+        )
+
+    def _survey(self, named: dict[str, Any], workload: str) -> dict[str, int]:
+        survey, sizes = find_workload(workload).survey, {}
+        for name, source in named.items():
+            with concerning(name):
+                sizes[name] = survey(source, begin(self._progress, f"{name}: checking the data"))
+        return sizes
+
+    @contextmanager
+    def _on_ray(self) -> Iterator[GatePool]:
+        if self._pool is not None:
+            yield self._pool
+            return
+        begin(self._progress, "joining the cluster" if self._address else "starting Ray")
+        from orchestrator.gating.actors import GatePool
+        from orchestrator.runtime.cluster import connected
+
+        with connected(self._address):
+            try:
+                self._pool = GatePool(self.path, self._gate_actors)
+                yield self._pool
+            finally:
+                self._pool = None
+
+    @contextmanager
+    def _predictor(self) -> Iterator[Predictor]:
+        """With no cluster in play, the gates are scored in this process."""
+        snapshot = self._snapshot()
+        snapshot.check_not_empty()
+        on_ray = self._pool or self._address or self._gate_actors
+        with self._on_ray() if on_ray else nullcontext(self._local_gates) as gates:
+            from orchestrator.prediction import Predictor
+
+            yield Predictor(snapshot, gates, self._experts)

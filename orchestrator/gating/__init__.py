@@ -1,0 +1,1 @@
+"""Gates: fitting them, holding them, and reading their errors as routes and relatedness."""

@@ -1,0 +1,48 @@
+"""The paper's formulas on reconstruction errors, and the gather half of scatter-gather."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from orchestrator.store.records import Version
+
+BEST_FEW = 5
+TINY = 1e-6
+
+
+class Score(NamedTuple):
+    """One gate's view of one input. Scores sort best first."""
+
+    error: float
+    task: str
+    recognised: bool
+
+
+class Gates(Protocol):
+    """All the gates of a store, wherever they are held."""
+
+    def best(self, version: Version, features: Tensor) -> list[list[Score]]:
+        """For each input, the best few gates in order."""
+
+    def total_errors(self, version: Version, features: Tensor) -> dict[str, float]:
+        """For each task, its gate's error summed over the inputs."""
+
+
+def gather(shards: Iterable[Sequence[Sequence[Score]]]) -> list[list[Score]]:
+    """The best few of all, from each shard's best few."""
+    return [sorted(chain(*scores))[:BEST_FEW] for scores in zip(*shards, strict=True)]
+
+
+def gate_probabilities(scores: Sequence[Score], temperature: float) -> dict[str, float]:
+    """p_i = exp(-er_i / t) / Σ_j exp(-er_j / t), with t in units of the least error."""
+    least = min(scores).error
+    odds = {s.task: math.exp((least - s.error) / (temperature * least + TINY)) for s in scores}
+    return {task: value / sum(odds.values()) for task, value in odds.items()}
+
+
+def relatedness(own_error: float, other_error: float) -> float:
+    """Rel(k, a) = 1 - (Er_a - Er_k) / Er_k, from mean errors on the validation data of k."""
+    return 1 - (other_error - own_error) / (own_error + TINY)

@@ -1,0 +1,1 @@
+"""Learning one more task."""

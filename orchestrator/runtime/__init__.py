@@ -1,0 +1,1 @@
+"""Starts a private local Ray, or joins a cluster."""

@@ -1,0 +1,113 @@
+"""This process's connection to Ray."""
+
+import ipaddress
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+from urllib.parse import urlsplit
+
+import ray
+
+from orchestrator.runtime.private import private_ray
+from workloads.errors import ExpertGateError, first_line
+
+MAX_WORKER_CPUS = 16
+WORKER_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1"}  # Train's default wastes seconds
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """Join the cluster at this address; with none, or "local", start a private one.
+
+    A connection that the program has already made is used as it is, and left open.
+    """
+    if ray.is_initialized():
+        yield
+        return
+    with ExitStack() as stack:
+        if address is None or address == "local":
+            address = stack.enter_context(private_ray())
+        if address != "auto" and is_loopback(_reachable_host(address)):
+            _stay_on_loopback(stack)
+        _hush(stack)
+        if threading.current_thread() is threading.main_thread():  # ray.init takes SIGTERM over
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(
+                address,
+                log_to_driver=False,
+                logging_level=logging.CRITICAL,
+                runtime_env={"env_vars": WORKER_ENVIRONMENT},
+            )
+        except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
+            raise _unreachable(address, first_line(error)) from None
+        yield
+
+
+def worker_resources() -> dict[str, float]:
+    """What one Train worker asks for. Ray would wait for ever on more than any node has."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    best = max(nodes, key=lambda node: (node.get("GPU", 0) >= 1, node.get("CPU", 0)))
+    gpus, cpus = int(best.get("GPU", 0)), int(best.get("CPU", 0))
+    if cpus < 1:
+        raise ExpertGateError("The cluster has no node with a CPU to train on. Add a worker node.")
+    cpus = min(MAX_WORKER_CPUS, max(1, cpus // max(1, gpus)))
+    return {"CPU": cpus, "GPU": 1} if gpus else {"CPU": cpus}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _reachable_host(address: str) -> str:
+    """Ray retries a dead address for minutes, so knock first."""
+    if "://" in address:
+        raise _unreachable(address, "that is the address of a dashboard or a client server")
+    try:
+        parts = urlsplit(f"//{address}")
+        if not (parts.hostname and parts.port):
+            raise ValueError("the address is not HOST:PORT")
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+    except (OSError, ValueError) as error:
+        raise _unreachable(address, first_line(error)) from None
+    return parts.hostname
+
+
+def _unreachable(address: str, cause: str) -> ExpertGateError:
+    return ExpertGateError(
+        f"Cannot join the Ray cluster at {address} ({cause}). Give the head's HOST:PORT with "
+        "--address, or leave out --address and RAY_ADDRESS to use a private local Ray."
+    )
+
+
+def _stay_on_loopback(stack: ExitStack) -> None:
+    """Ray rewrites a loopback address to the outward one, where a private cluster does not listen.
+
+    Its environment variable for this is read on import, which may have happened already.
+    """
+    stack.enter_context(mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
+
+
+def _hush(stack: ExitStack) -> None:
+    """Filters, since Ray's libraries set their own loggers' levels as they go."""
+    # Notices from the raylet are printed to standard output whatever `log_to_driver` says.
+    stack.enter_context(mock.patch.object(ray._private.worker, "_worker_logs_enabled", False))
+    for name in ("ray", "ray.serve", "ray.data", "ray.train", "ray.tune"):
+        logger = logging.getLogger(name)
+        for handler in logger.handlers:
+            handler.addFilter(_nothing)
+            stack.callback(handler.removeFilter, _nothing)
+        logger.addFilter(_nothing)
+        stack.callback(logger.removeFilter, _nothing)
+
+
+def _nothing(record: logging.LogRecord) -> bool:
+    return False

@@ -1,0 +1,52 @@
+"""A Ray of our own: on loopback, reporting to no one, and gone when we are."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from workloads.errors import ExpertGateError
+
+ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this is what keeps Ray on loopback
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` uploads the working folder to the workers
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process for each job, of use only in a cloud
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+
+
+@contextmanager
+def private_ray() -> Iterator[str]:
+    """Start the cluster and give its address.
+
+    It runs in a process and a session of its own, so that its settings do not leak into the
+    caller's environment and Ctrl-C reaches only the caller.
+    """
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "orchestrator.runtime.head"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=os.environ | ENVIRONMENT,
+            text=True,
+            start_new_session=True,
+        ) as head,
+    ):
+        assert head.stdout
+        try:
+            if not (address := head.stdout.readline().strip()):
+                log.seek(0)
+                last = (log.read().strip() or "no reason given").splitlines()[-1]
+                raise ExpertGateError(
+                    f"A local Ray could not start ({last}). Check the free memory and the space "
+                    "in /tmp, or join a cluster with --address."
+                )
+            yield address
+        finally:
+            head.terminate()
+            head.wait()

@@ -1,0 +1,1 @@
+"""The ensemble over HTTP, on Ray Serve."""

@@ -1,0 +1,49 @@
+"""Write-once files in a folder."""
+
+import os
+import uuid
+from pathlib import Path
+
+
+class Disk:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def read(self, key: str) -> bytes:
+        return (self.root / key).read_bytes()
+
+    def list(self, folder: str) -> list[str]:
+        return [path.name for path in (self.root / folder).glob("*")]
+
+    def create(self, key: str, content: bytes) -> bool:
+        """Make a file appear whole and durable, unless it exists. Says whether it was made."""
+        path = self.root / key
+        _make_folder(path.parent)
+        draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+        try:
+            with draft.open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            path.hardlink_to(draft)  # unlike a rename, this fails if the name is taken
+        except FileExistsError:
+            return False
+        finally:
+            draft.unlink(missing_ok=True)
+            _sync(path.parent)
+        return True
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

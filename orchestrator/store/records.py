@@ -1,0 +1,90 @@
+"""What the log's entries say. docs/store.md describes the format."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import AwareDatetime, Field
+
+from workloads.base import Json
+from workloads.errors import ExpertGateError
+from workloads.settings import GateSettings, Settings
+
+FORMAT = 1
+
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+"""The SHA-256 of a file's content, which is also its name."""
+
+
+class Manifest(Settings):
+    """Entry 0: what every task in the store shares."""
+
+    format: int = FORMAT
+    time: AwareDatetime
+    workload: str
+    settings: Json
+    weights: Digest
+    gates: GateSettings
+
+
+class Task(Settings):
+    name: str
+    gate: Digest
+    expert: Digest
+    related: str | None
+    """The old task whose gate best reconstructed this one's validation data."""
+    relatedness: float | None
+    parent: str | None
+    """The task whose expert's weights were inherited."""
+    transfer: str
+    reason: str
+    losses: dict[str, float]
+    details: Json
+    """The workload's own description of the expert."""
+
+    def describe(self) -> Json:
+        return self.model_dump(exclude={"gate", "expert", "details"}) | self.details
+
+
+class Change(Settings):
+    """Every later entry."""
+
+    time: AwareDatetime
+    action: Literal["learn"]
+    add: list[Task]
+
+
+@dataclass(frozen=True)
+class Version:
+    number: int
+    digest: str
+    """Of the log up to here, so that equal digests mean equal contents."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The ensemble at one version."""
+
+    version: Version
+    tasks: Mapping[str, Task]
+
+    def task(self, name: str) -> Task:
+        if name not in self.tasks:
+            raise ExpertGateError(
+                f"The store has no task named {name!r}. `expertgate tasks` lists those that it has."
+            )
+        return self.tasks[name]
+
+    def check_free(self, name: str) -> None:
+        if name in self.tasks:
+            raise ExpertGateError(
+                f"The store already has a task named {name!r}. "
+                "Give the new one another name with NAME=PATH."
+            )
+
+    def check_not_empty(self) -> None:
+        if not self.tasks:
+            raise ExpertGateError(
+                f"The store has no tasks at version {self.version.number}. "
+                "Learn one with `expertgate learn DATA`."
+            )

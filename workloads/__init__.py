@@ -1,0 +1,1 @@
+"""Workloads know data and models. Each plugs into the orchestrator through `workloads.base`."""

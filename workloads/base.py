@@ -1,0 +1,223 @@
+"""The contract between the orchestrator and a workload.
+
+The orchestrator sees an input only as a vector of gate features, and an expert only as named
+tensors and a JSON description. Everything else belongs to the workload.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from workloads.settings import GateSettings, Transfer
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from workloads.rows import Rows
+
+Json: TypeAlias = dict[str, Any]
+Weights: TypeAlias = "dict[str, Tensor]"
+Advance: TypeAlias = Callable[[int], None]
+"""Told how many more samples are done."""
+
+VALIDATION_ONLY = -1
+"""The fold of samples that the user set aside for validation. Nothing is fitted to them."""
+
+
+@dataclass(frozen=True)
+class Foundation:
+    """What every task in a store shares, fixed when the store is created."""
+
+    settings: Json
+    weights: Weights
+    gates: GateSettings
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One input, not yet read."""
+
+    name: str
+    load: Callable[[], Any]
+    """Gives what `Workload.prepare` takes, or raises ExpertGateError."""
+    truth: Any = None
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A batch after the work that all tasks share."""
+
+    features: Tensor
+    """[batch, width] in float32 on the CPU, scaled to a mean square of about 1: the gates' view."""
+    state: Any
+    """Whatever the experts resume from."""
+
+
+@dataclass(frozen=True)
+class GateData:
+    """What a new task's gate is fitted to."""
+
+    features: Rows
+    """[samples, width], as in Encoding."""
+    groups: Tensor
+    """[samples] integers. The gate keeps one mean per group; all zero if there are no labels."""
+    folds: Tensor
+    """[samples] integers from 0, or VALIDATION_ONLY. Folds are held out in turn."""
+
+
+def validation_mask(folds: Tensor) -> Tensor:
+    """The user's validation samples if there are any, else fold 0."""
+    return folds == folds.min()
+
+
+@dataclass(frozen=True)
+class SavedExpert:
+    """An expert as the store keeps it."""
+
+    weights: Weights
+    details: Json
+    """Shown by `tasks`, and handed back when the expert is loaded."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The orchestrator's instructions for training one expert."""
+
+    parent: SavedExpert | None = None
+    transfer: Transfer = "finetune"
+    insist: bool = False
+    """The user named the parent or the method, so validation does not overrule them."""
+    depth: int | None = None
+    """How much of the shared model the expert owns; None leaves it to the workload."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A new expert, and how it came about."""
+
+    expert: SavedExpert
+    inherited: bool
+    """Whether it started from the parent's weights."""
+    transfer: str
+    """The method used: the plan's, "finetune", or "head" if nothing shared was tuned."""
+    reason: str
+    """Why it has this form, in whole sentences."""
+    losses: dict[str, float] = field(default_factory=dict)
+    """Each loss term's mean over the last epoch."""
+
+
+class Lesson(Protocol):
+    """One run of gradient descent."""
+
+    @property
+    def title(self) -> str: ...
+
+    @property
+    def objective(self) -> nn.Module:
+        """Maps a batch to named loss terms, which are summed."""
+
+    @property
+    def epochs(self) -> int: ...
+
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """For AdamW, each with its peak `lr`."""
+
+    def batches(self, epoch: int) -> Iterator[Any]: ...
+
+    def validate(self) -> float:
+        """A score on held-out data; higher is better."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The best epoch of a lesson."""
+
+    score: float
+    losses: dict[str, float]
+
+
+class Trainer(Protocol):
+    """Runs lessons for a workload, inside a Ray Train worker."""
+
+    def fit(self, lesson: Lesson) -> Fit:
+        """Leaves the lesson's objective with the weights of its best epoch."""
+
+
+class Expert(Protocol):
+    def answer(self, encoding: Encoding, rows: Tensor) -> list[Json]:
+        """One answer for each of these rows of the batch."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one test sample."""
+
+    truth: Any
+    answer: Json
+    """From the expert that the gates chose."""
+    oracle: Json
+    """From the expert of the sample's own task."""
+    right_task: bool
+    known: bool
+
+
+@dataclass(frozen=True)
+class Demo:
+    """Generated data that shows a workload off."""
+
+    settings: Json
+    tasks: dict[str, Path]
+    """In the order to learn them."""
+    depth: int | None
+    example: Path
+    """One input, as a file."""
+
+
+class Workload(Protocol):
+    """A kind of expert, with its data. Registered under the entry point `expertgate.workloads`."""
+
+    answer_key: str
+    """The key of an answer that is null when the input is unknown."""
+
+    def __init__(self, settings: Json, weights: Weights) -> None:
+        """Take up what `found` made. Nothing may download here."""
+
+    @staticmethod
+    def found(options: Mapping[str, Any]) -> Foundation:
+        """Turn the user's options into the fixed part of a new store."""
+
+    @staticmethod
+    def demo(folder: Path) -> Demo:
+        """Write a few small tasks into an empty folder."""
+
+    @staticmethod
+    def survey(data: Any, advance: Advance) -> int:
+        """Read a task's training data through and count its samples, or say why it is unfit."""
+
+    def cache(self, data: Any, folder: Path, advance: Advance) -> GateData:
+        """Put all that `train` needs into an empty folder."""
+
+    def train(self, folder: Path, plan: Plan, trainer: Trainer) -> Trained:
+        """Make an expert from what `cache` wrote."""
+
+    def inputs(self, source: Any) -> Iterator[Sample]:
+        """The inputs in one thing that a user gave to `predict`; bytes for an HTTP body."""
+
+    def tests(self, data: Any, details: Json) -> Iterator[Sample]:
+        """The test samples of the task that has these details."""
+
+    def prepare(self, loaded: Any) -> Any:
+        """Make one input ready to batch, or raise ExpertGateError. Thread-safe."""
+
+    def encode(self, prepared: Sequence[Any]) -> Encoding: ...
+
+    def expert(self, saved: SavedExpert) -> Expert: ...
+
+    def measure(self, outcome: Outcome) -> dict[str, float]:
+        """Metrics of one sample, which `evaluate` averages."""

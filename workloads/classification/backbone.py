@@ -1,0 +1,163 @@
+"""The frozen network that all tasks share."""
+
+import copy
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import torchvision
+from pydantic import Field
+from torch import Tensor, nn
+
+from workloads.base import Weights
+from workloads.classification import pretrained
+from workloads.classification.blocks import cut, is_faithful, uncut
+from workloads.errors import ExpertGateError, first_line
+from workloads.hardware import best_device, best_dtype
+from workloads.settings import Settings
+
+
+class BackboneOptions(Settings):
+    """What a user chooses when creating a store."""
+
+    backbone: str = "vit_small_patch14_dinov2.lvd142m"
+    """A timm name, or torchvision:NAME."""
+    image_size: int = Field(224, ge=28, le=1024)
+    """Every image is squeezed into a square of this side."""
+    weights: Path | None = None
+    """A local file to use in place of the published weights."""
+
+
+class BackboneSettings(Settings):
+    """What a store keeps, beside the weights, to build the same backbone again."""
+
+    backbone: str
+    image_size: int
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+    chained: bool
+    """Whether the model is cut into blocks, or is one."""
+    prefix_tokens: int
+    """Class and register tokens ahead of the patches."""
+
+
+def fetch_backbone(options: BackboneOptions) -> tuple[BackboneSettings, Weights]:
+    name, size = options.backbone, options.image_size
+    probe = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
+    try:
+        model = pretrained.architecture(name, size)
+        with torch.no_grad():
+            model(probe)
+    except (AssertionError, RuntimeError, ValueError) as error:
+        raise ExpertGateError(
+            f"{name} does not work at {size} pixels ({first_line(error)}). "
+            "Choose another --image-size."
+        ) from None
+    _fill(model, options)
+
+    blocks = cut(model)
+    chained = is_faithful(blocks, model, probe)
+    if not chained:
+        blocks = uncut(model)
+        if not is_faithful(blocks, model, probe):
+            raise ExpertGateError(f"{name} cannot be cut into blocks. Choose another backbone.")
+    mean, std = pretrained.normalisation(model)
+    has_class_token = isinstance(model, torchvision.models.VisionTransformer)
+    settings = BackboneSettings(
+        backbone=name,
+        image_size=size,
+        mean=mean,
+        std=std,
+        chained=chained,
+        prefix_tokens=getattr(model, "num_prefix_tokens", int(has_class_token)),
+    )
+    return settings, blocks.state_dict()
+
+
+def _fill(model: nn.Module, options: BackboneOptions) -> None:
+    """Load the pretrained weights. Only the classifier, which we drop, may be left random."""
+    problem = f"{options.weights or 'The download'} does not fit {options.backbone}"
+    remedy = "Give the name of the model that these weights were saved from with --backbone."
+    if options.weights is None:
+        weights = pretrained.download(options.backbone, model, options.image_size)
+    else:
+        try:
+            weights = pretrained.adapt(pretrained.read_weights(options.weights), model)
+        except (KeyError, RuntimeError, ValueError, AssertionError) as error:
+            raise ExpertGateError(f"{problem} ({first_line(error)}). {remedy}") from None
+    own = model.state_dict(keep_vars=True)
+    fitting = {key: weights[key] for key in own if key in weights and _fits(weights[key], own[key])}
+    used = {id(tensor) for tensor in cut(model).state_dict(keep_vars=True).values()}
+    used |= {id(parameter) for parameter in model.parameters(recurse=False)}
+    for key, tensor in own.items():
+        if key not in fitting and id(tensor) in used and tensor.is_floating_point():
+            raise ExpertGateError(f"{problem}: it has no {key} of the right shape. {remedy}")
+    model.load_state_dict(fitting, strict=False)
+
+
+def _fits(given: object, own: Tensor) -> bool:
+    return isinstance(given, Tensor) and given.shape == own.shape
+
+
+class Backbone:
+    """A chain of blocks. An expert of depth d replaces the last d of them with its own."""
+
+    def __init__(self, settings: BackboneSettings, weights: Weights) -> None:
+        self.settings = settings
+        self.device = best_device()
+        self.dtype = best_dtype(self.device)
+        model = pretrained.architecture(settings.backbone, settings.image_size)
+        self._original = (cut if settings.chained else uncut)(model).eval().requires_grad_(False)
+        self._original.load_state_dict(weights)
+        self._blocks = copy.deepcopy(self._original).to(self.device, self.dtype)
+        self._mean = 255 * torch.tensor(settings.mean, device=self.device).view(3, 1, 1)
+        self._std = 255 * torch.tensor(settings.std, device=self.device).view(3, 1, 1)
+
+    def __len__(self) -> int:
+        return len(self._blocks)
+
+    def top(self, depth: int) -> nn.Sequential:
+        """A float32 copy of the last blocks, under the names that they have in the whole chain."""
+        return copy.deepcopy(self._original[len(self) - depth :])
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """[batch, side, side, 3] bytes to [batch, 3, side, side] floats."""
+        return (pixels.to(self.device).permute(0, 3, 1, 2) - self._mean) / self._std
+
+    @torch.no_grad()
+    def run(self, images: Tensor, depth: int = 0) -> list[Tensor]:
+        """The activations at each joint, from the images up to where this depth takes over."""
+        activations = [images.to(self.dtype)]
+        for block in list(self._blocks)[: len(self) - depth]:
+            activations.append(block(activations[-1]))
+        return activations
+
+    def gate_features(self, activations: list[Tensor]) -> Tensor:
+        """What the image shows, from the last block, and how it looks, from an early one."""
+        prefix = self.settings.prefix_tokens
+        content = pool(activations[-1], prefix)[0]
+        look = pool(activations[1 + len(self) // 4], prefix)[-1]
+        return join([content, F.layer_norm(look, look.shape[1:])])
+
+    def head_features(self, last: Tensor) -> Tensor:
+        """What a head reads, from the output of the backbone's last block or an expert's."""
+        return join(pool(last, self.settings.prefix_tokens))
+
+
+def pool(activation: Tensor, prefix_tokens: int) -> list[Tensor]:
+    """[batch, channels] summaries: the class token if there is one, then the mean over space."""
+    x = activation.float()
+    if x.ndim == 2:
+        return [x]
+    if x.ndim == 3:
+        mean = x[:, prefix_tokens:].mean(1)
+        return [x[:, 0], mean] if prefix_tokens else [mean]
+    channels_last = x.shape[2] != x.shape[3]  # maps are square
+    return [x.mean((1, 2) if channels_last else (2, 3))]
+
+
+def join(parts: list[Tensor]) -> Tensor:
+    """Set summaries side by side with equal weight, at a mean square of 1."""
+    joined = torch.cat([F.normalize(part, dim=1) for part in parts], 1)
+    scale: float = (joined.shape[1] / len(parts)) ** 0.5
+    return joined * scale

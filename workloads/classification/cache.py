@@ -1,0 +1,99 @@
+"""One task's images and activations, on disk while it is being learned."""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from workloads.base import VALIDATION_ONLY, Advance, validation_mask
+from workloads.batching import BATCH_SIZE, batched
+from workloads.classification.backbone import Backbone
+from workloads.classification.survey import sample_pixels, training_samples
+from workloads.errors import ExpertGateError
+from workloads.rows import Rows
+
+FOLDS = 5
+
+
+class TaskCache:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        index = json.loads((folder / "index.json").read_text())
+        self.classes: list[str] = index["classes"]
+        self.labels = torch.tensor(index["labels"])
+        self.folds = torch.tensor(index["folds"])
+        self.validation = validation_mask(self.folds)
+        self.training = ~self.validation
+        self.pixels = Rows(folder / "pixels")
+        self.gate_features = Rows(folder / "gate-features")
+        self.head_features = Rows(folder / "head-features")
+
+    @classmethod
+    def write(cls, data: Any, folder: Path, backbone: Backbone, advance: Advance) -> Self:
+        """Run the backbone over the data, once."""
+        size = backbone.settings.image_size
+        names, digests, set_aside = [], [], []
+        for batch in batched(training_samples(data)):
+            pixels = torch.stack([sample_pixels(sample, size) for sample, _ in batch])
+            activations = backbone.run(backbone.normalise(pixels))
+            Rows(folder / "pixels").append(pixels)
+            Rows(folder / "gate-features").append(backbone.gate_features(activations))
+            Rows(folder / "head-features").append(backbone.head_features(activations[-1]))
+            names += [sample.truth for sample, _ in batch]
+            set_aside += [validation_only for _, validation_only in batch]
+            digests += [hashlib.sha256(image.tobytes()).digest() for image in pixels.numpy()]
+            advance(len(batch))
+        number = {name: index for index, name in enumerate(sorted(set(names)))}
+        labels = [number[name] for name in names]
+        folds = assign_folds(labels, digests, set_aside)
+        index = {"classes": list(number), "labels": labels, "folds": folds}
+        (folder / "index.json").write_text(json.dumps(index))
+        return cls(folder)
+
+    def activations(self, backbone: Backbone, depth: int) -> Rows:
+        """What an expert of this depth receives for each image. Made when first asked for."""
+        rows = Rows(self.folder / f"activations-{depth}")
+        for start in range(len(rows), len(self.labels), BATCH_SIZE):
+            indices = torch.arange(start, min(start + BATCH_SIZE, len(self.labels)))
+            rows.append(backbone.run(backbone.normalise(self.pixels[indices]), depth)[-1])
+        return rows
+
+    def class_weights(self, mask: Tensor) -> Tensor:
+        """A weight for each class that makes the classes count equally, averaging 1 a sample."""
+        counts = self.labels[mask].bincount(minlength=len(self.classes))
+        return (counts > 0) * counts.sum() / (counts.clamp(min=1) * (counts > 0).sum())
+
+
+def assign_folds(
+    labels: Sequence[int], digests: Sequence[bytes], set_aside: Sequence[bool]
+) -> list[int]:
+    """Deal each class's images round the folds.
+
+    The deal follows the pixels' digests, so it does not depend on file names or order, and copies
+    of an image share a fold. A class's first image never goes to fold 0, which validates.
+    """
+    distinct: dict[int, set[bytes]] = defaultdict(set)
+    for label, digest, aside in zip(labels, digests, set_aside, strict=True):
+        if not aside:
+            distinct[label].add(digest)
+    fold_of: dict[bytes, int] = {}
+    turn = 0
+    for _, members in sorted(distinct.items()):
+        first, *rest = sorted(members)
+        fold_of.setdefault(first, FOLDS - 1)
+        for digest in rest:
+            fold_of.setdefault(digest, turn % FOLDS)
+            turn += 1
+    if 0 not in fold_of.values():
+        raise ExpertGateError(
+            "No class has two different images, so none can be held out for validation. Add more."
+        )
+    return [
+        VALIDATION_ONLY if aside else fold_of[digest]
+        for digest, aside in zip(digests, set_aside, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""Reads images and labels from the places where users keep them."""

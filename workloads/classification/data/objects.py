@@ -1,0 +1,63 @@
+"""Images that are already in Python: PIL images, and torch datasets of them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, Subset
+
+from workloads.base import Sample
+from workloads.errors import ExpertGateError
+
+
+def read_dataset(dataset: Any, *, labelled: bool = True) -> Iterator[Sample]:
+    """Items are (image, label) pairs; without labels, bare images will do."""
+    names = _class_names(dataset)
+    for index, item in enumerate(_items(dataset)):
+        image, *rest = item if isinstance(item, tuple | list) else [item]
+        if labelled and not rest:
+            raise ExpertGateError(f"Item {index} has no label. Give (image, label) pairs.")
+        yield object_sample(image, f"#{index}", _label(rest[0], names) if labelled else None)
+
+
+def object_sample(image: Any, name: str, label: str | None = None) -> Sample:
+    return Sample(getattr(image, "filename", "") or name, partial(_image, image), label)
+
+
+def _items(dataset: Any) -> Iterable[Any]:
+    if isinstance(dataset, Dataset) and not isinstance(dataset, IterableDataset):
+        if isinstance(dataset, Sized):
+            return (dataset[index] for index in range(len(dataset)))
+    elif isinstance(dataset, Iterable) and not isinstance(dataset, Iterator | Mapping):
+        return dataset
+    raise ExpertGateError(
+        f"A {type(dataset).__name__} cannot be read as images. "
+        "Give a path, a list, or a torch dataset that can be read more than once."
+    )
+
+
+def _class_names(dataset: Any) -> list[str] | None:
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    return getattr(dataset, "classes", None)
+
+
+def _label(value: Any, names: list[str] | None) -> str:
+    if isinstance(value, Tensor):
+        value = value.item()
+    return str(names[int(value)] if names and isinstance(value, Integral) else value)
+
+
+def _image(image: Any) -> Image.Image | bytes | Path:
+    if isinstance(image, Image.Image | bytes):
+        return image
+    if isinstance(image, str | Path):
+        return Path(image)
+    raise ExpertGateError(
+        f"A {type(image).__name__} is not an image. Give PIL images, encoded bytes or paths, "
+        "with no transform: the store prepares images itself."
+    )

@@ -1,0 +1,75 @@
+"""Small tasks that need no download: scikit-learn's handwritten digits, and drawn images."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
+
+from workloads.base import Demo
+
+SIDE = 56
+PER_CLASS = 30
+DEPTH = 4
+SHAPES = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 40}
+
+Labelled = tuple[Image.Image, str]
+
+
+def write_demo(folder: Path) -> Demo:
+    """The display's digits come after the handwritten ones, so that they can start from them."""
+    rng = random.Random(0)
+    tasks = {
+        "shapes": _draw(draw_shape, SHAPES, rng),
+        "handwritten": _handwritten_digits(),
+        "display": _draw(draw_glyph, "0123456789", rng),
+    }
+    for name, images in tasks.items():
+        for number, (image, label) in enumerate(images):
+            split = "test" if number % PER_CLASS >= PER_CLASS * 0.8 else "train"
+            path = folder / name / split / label / f"{number % PER_CLASS}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            image.save(path)
+    example = folder / "handwritten" / "test" / "7" / f"{PER_CLASS - 1}.png"
+    return Demo({"image_size": SIDE}, {name: folder / name for name in tasks}, DEPTH, example)
+
+
+def draw_shape(name: str, rng: random.Random) -> Image.Image:
+    ground, ink = ([rng.randint(*limits) for _ in "rgb"] for limits in [(150, 255), (0, 130)])
+    image = Image.new("RGB", (4 * SIDE, 4 * SIDE), tuple(ground))
+    x, y, radius = (SIDE * rng.uniform(*limits) for limits in [(1.7, 2.3), (1.7, 2.3), (1.1, 1.6)])
+    ImageDraw.Draw(image).regular_polygon(
+        (x, y, radius), SHAPES[name], rng.uniform(0, 360), fill=tuple(ink)
+    )
+    return image.reduce(4)
+
+
+def draw_glyph(character: str, rng: random.Random) -> Image.Image:
+    """On a lit display, as a camera of 8 x 8 pixels would see it: tilted, and out of focus."""
+    image = Image.new("L", (SIDE, SIDE))
+    ImageDraw.Draw(image).text(
+        (SIDE / 2 + rng.uniform(-4, 4), SIDE / 2 + rng.uniform(-3, 3)),
+        character,
+        fill=rng.randint(180, 255),
+        font=ImageFont.load_default(rng.randint(48, 64)),
+        anchor="mm",
+        stroke_width=rng.randint(0, 2),
+    )
+    image = image.rotate(rng.uniform(-25, 25), Image.Resampling.BICUBIC)
+    return image.filter(ImageFilter.GaussianBlur(rng.uniform(1, 3))).reduce(SIDE // 8)
+
+
+def _draw(
+    draw: Callable[[str, random.Random], Image.Image], classes: Iterable[str], rng: random.Random
+) -> Iterator[Labelled]:
+    return ((draw(name, rng), name) for name in classes for _ in range(PER_CLASS))
+
+
+def _handwritten_digits() -> Iterator[Labelled]:
+    """Alpaydin and Kaynak's Optical Recognition of Handwritten Digits, at 8 x 8 pixels."""
+    from sklearn.datasets import load_digits  # slow to import, and wanted only here
+
+    digits = load_digits()
+    for digit in range(10):
+        for ink in digits.images[digits.target == digit][:PER_CLASS]:
+            yield Image.fromarray((ink * 255 / 16).astype("uint8")), str(digit)

@@ -1,0 +1,109 @@
+"""Training a deep expert, by fine-tuning or by Learning without Forgetting."""
+
+import copy
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from workloads.batching import BATCH_SIZE
+from workloads.classification.cache import TaskCache
+from workloads.classification.expert import Classifier
+from workloads.classification.head import Verdict, judge
+
+BATCH = 16
+EPOCHS = 8
+RATE = 5e-5
+HEAD_RATE = 3 * RATE
+LABEL_SMOOTHING = 0.1
+DISTILLATION_TEMPERATURE = 2.0
+LEAST_CROP = 0.75
+"""Of an image's side."""
+
+
+def distillation_loss(student: Tensor, teacher: Tensor) -> Tensor:
+    """LwF's term: how far the softened outputs have moved from the frozen parent's."""
+    t = DISTILLATION_TEMPERATURE
+    student, teacher = (student / t).log_softmax(1), (teacher / t).log_softmax(1)
+    return F.kl_div(student, teacher, reduction="batchmean", log_target=True)
+
+
+def random_crops(images: Tensor, generator: torch.Generator) -> Tensor:
+    """Mild zooms and shifts. No flips or colour changes: a label may depend on either."""
+    zoom, aspect, x, y = torch.rand(4, len(images), generator=generator)
+    side = 1 - zoom * (1 - LEAST_CROP)
+    stretch = (0.15 * (aspect - 0.5)).exp()
+    width, height = (side * stretch).clamp(max=1), (side / stretch).clamp(max=1)
+    zero = torch.zeros_like(side)
+    across = torch.stack([width, zero, (2 * x - 1) * (1 - width)], 1)
+    down = torch.stack([zero, height, (2 * y - 1) * (1 - height)], 1)
+    affine = torch.stack([across, down], 1).to(images.device)
+    grid = F.affine_grid(affine, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+class Objective(nn.Module):
+    """The new task's loss. Given a teacher, its head stays on and is held to its old outputs."""
+
+    def __init__(self, expert: Classifier, weights: Tensor, teacher: Classifier | None) -> None:
+        super().__init__()
+        self.expert = expert.requires_grad_(True)
+        self.class_weights = weights.to(expert.backbone.device)
+        self.old_head = copy.deepcopy(teacher.head).requires_grad_(True) if teacher else None
+        self.teach = teacher.for_inference().forward if teacher else None
+
+    def forward(self, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+        activations, labels = batch
+        features = self.expert.features(activations)
+        errors = F.cross_entropy(
+            self.expert.head(features), labels, reduction="none", label_smoothing=LABEL_SMOOTHING
+        )
+        terms = {"task": (errors * self.class_weights[labels]).mean()}
+        if self.old_head and self.teach:
+            terms["distillation"] = distillation_loss(
+                self.old_head(features), self.teach(activations)
+            )
+        return terms
+
+
+class Tuning:
+    """The lesson that tunes an expert's blocks and head together."""
+
+    def __init__(self, expert: Classifier, cache: TaskCache, teacher: Classifier | None) -> None:
+        self._expert = expert
+        self._cache = cache
+        self.objective = Objective(expert, cache.class_weights(cache.training), teacher)
+        self.title = f"{'LwF on' if teacher else 'fine-tuning'} {expert.depth} blocks"
+        self.epochs = EPOCHS
+        self.steps_per_epoch = math.ceil(int(cache.training.sum()) / BATCH)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        heads = [self._expert.head, self.objective.old_head]
+        return [
+            {"params": list(self._expert.blocks.parameters()), "lr": RATE},
+            {"params": [p for head in heads if head for p in head.parameters()], "lr": HEAD_RATE},
+        ]
+
+    def batches(self, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
+        backbone = self._expert.backbone
+        generator = torch.Generator().manual_seed(epoch)
+        rows = self._cache.training.nonzero()[:, 0]
+        shuffled = rows[torch.randperm(len(rows), generator=generator)]
+        for indices in shuffled.tensor_split(self.steps_per_epoch):
+            images = random_crops(backbone.normalise(self._cache.pixels[indices]), generator)
+            activations = backbone.run(images, self._expert.depth)[-1]
+            yield activations, self._cache.labels[indices].to(backbone.device)
+
+    def validate(self) -> float:
+        verdict = self.verdict()
+        return verdict.accuracy - 1e-6 * verdict.log_loss  # the loss only breaks ties
+
+    @torch.no_grad()
+    def verdict(self) -> Verdict:
+        activations = self._cache.activations(self._expert.backbone, self._expert.depth)
+        batches = self._cache.validation.nonzero()[:, 0].split(BATCH_SIZE)
+        logits = torch.cat([self._expert(activations[rows]).cpu() for rows in batches])
+        return judge(logits, self._cache)

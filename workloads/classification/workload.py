@@ -1,0 +1,97 @@
+"""Image classification, as the orchestrator sees it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workloads.base import (
+    Advance,
+    Demo,
+    Encoding,
+    Foundation,
+    GateData,
+    Json,
+    Outcome,
+    Plan,
+    Sample,
+    SavedExpert,
+    Trained,
+    Trainer,
+    Weights,
+)
+from workloads.classification.backbone import (
+    Backbone,
+    BackboneOptions,
+    BackboneSettings,
+    fetch_backbone,
+)
+from workloads.classification.cache import TaskCache
+from workloads.classification.data.sources import read_inputs, read_split
+from workloads.classification.demo import write_demo
+from workloads.classification.expert import Classifier
+from workloads.classification.images import to_pixels
+from workloads.classification.survey import survey
+from workloads.classification.training import train_expert
+from workloads.errors import ExpertGateError
+from workloads.settings import GateSettings
+
+
+class Classification:
+    answer_key = "label"
+
+    def __init__(self, settings: Json, weights: Weights) -> None:
+        self.backbone = Backbone(BackboneSettings.model_validate(settings), weights)
+
+    @staticmethod
+    def found(options: Mapping[str, Any]) -> Foundation:
+        settings, weights = fetch_backbone(BackboneOptions.parse(options))
+        return Foundation(settings.model_dump(mode="json"), weights, GateSettings())
+
+    @staticmethod
+    def demo(folder: Path) -> Demo:
+        return write_demo(folder)
+
+    @staticmethod
+    def survey(data: Any, advance: Advance) -> int:
+        return survey(data, advance)
+
+    def cache(self, data: Any, folder: Path, advance: Advance) -> GateData:
+        cache = TaskCache.write(data, folder, self.backbone, advance)
+        return GateData(cache.gate_features, cache.labels, cache.folds)
+
+    def train(self, folder: Path, plan: Plan, trainer: Trainer) -> Trained:
+        return train_expert(self.backbone, TaskCache(folder), plan, trainer)
+
+    def inputs(self, source: Any) -> Iterator[Sample]:
+        return read_inputs(source)
+
+    def tests(self, data: Any, details: Json) -> Iterator[Sample]:
+        classes = set(details["classes"])
+        for sample in read_split(data, "test"):
+            if sample.truth not in classes:
+                raise ExpertGateError(
+                    f"{sample.name} is of the class {sample.truth!r}, which this task never "
+                    "learned. Check its spelling against `expertgate tasks --json`, or remove it."
+                )
+            yield sample
+
+    def prepare(self, loaded: Any) -> Tensor:
+        return to_pixels(loaded, self.backbone.settings.image_size)
+
+    def encode(self, prepared: Sequence[Tensor]) -> Encoding:
+        activations = self.backbone.run(self.backbone.normalise(torch.stack(list(prepared))))
+        return Encoding(self.backbone.gate_features(activations).cpu(), activations)
+
+    def expert(self, saved: SavedExpert) -> Classifier:
+        return Classifier.load(self.backbone, saved).for_inference()
+
+    def measure(self, outcome: Outcome) -> dict[str, float]:
+        right = outcome.right_task and outcome.answer["label"] == outcome.truth
+        return {
+            "accuracy": right,
+            "oracle_accuracy": outcome.oracle["label"] == outcome.truth,
+            "answered_accuracy": right and outcome.known,
+        }

@@ -1,0 +1,11 @@
+"""The one kind of failure that is shown to users as a message rather than a traceback."""
+
+
+class ExpertGateError(Exception):
+    """Something the user can put right. The message gives the cause, then the remedy."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".:")[:200] if lines else type(error).__name__

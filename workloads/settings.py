@@ -1,0 +1,45 @@
+"""Typed settings that pass between the orchestrator and a workload."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from workloads.errors import ExpertGateError
+
+Transfer = Literal["lwf", "finetune"]
+
+
+class Settings(BaseModel):
+    """Immutable, and strict about unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate what a user gave."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            faults = "; ".join(
+                f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].lower()}"
+                for fault in error.errors()
+            )
+            raise ExpertGateError(
+                f"Wrong settings ({faults}). The settings are: {', '.join(cls.model_fields)}."
+            ) from None
+
+
+class GateSettings(Settings):
+    """How a workload wants its gates made and read. A store fixes these when it is created."""
+
+    rank: int = Field(128, ge=1)
+    """Units in the autoencoder's code."""
+    shrinkage: float = Field(1.0, gt=0)
+    """A direction with this variance is half reconstructed. Features have mean square 1."""
+    known_quantile: float = Field(0.98, gt=0, le=1)
+    """The share of a task's held-out inputs that its gate recognises."""
+    temperature: float = Field(0.03, gt=0)
+    """Of the softmax over gates, as a fraction of the least error."""
+    lwf_threshold: float = 0.0
+    """Above this relatedness a child learns by LwF; at or below it, by fine-tuning."""
