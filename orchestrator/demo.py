@@ -1,6 +1,5 @@
 """The main job from end to end, on a workload's own small tasks."""
 
-import os
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
@@ -10,6 +9,7 @@ import requests
 
 from orchestrator.ensemble import Ensemble
 from orchestrator.progress import Progress, begin
+from orchestrator.serving.guards import api_key
 from orchestrator.store.store import Store
 from workloads.registry import DEFAULT_WORKLOAD, find_workload
 
@@ -29,12 +29,13 @@ def run_demo(
         store, address=address, gate_actors=2, progress=progress, **demo.settings
     )
     with ensemble.connect():
-        for task in ensemble.iter_learn(demo.tasks, depth=demo.depth):
+        for name, path in demo.tasks.items():
+            [task] = ensemble.learn({name: path}, depth=demo.depths.get(name))
             yield "learned", task
         yield "evaluation", ensemble.evaluate(demo.tasks)
         with ensemble.serve(port=0) as url, requests.Session() as client:
             client.trust_env = False  # a proxy could not reach our loopback
-            key = {"Authorization": f"Bearer {os.environ.get('EXPERTGATE_API_KEY')}"}
+            key = {"Authorization": f"Bearer {api_key()}"}
             upload = {"file": (str(demo.example), demo.example.read_bytes())}
             reply = client.post(f"{url}/predict", files=upload, headers=key, timeout=120)
             reply.raise_for_status()

@@ -174,7 +174,8 @@ class Demo:
     settings: Json
     tasks: dict[str, Path]
     """In the order to learn them."""
-    depth: int | None
+    depths: dict[str, int]
+    """Fixed for these tasks, to keep the demo short."""
     example: Path
     """One input, as a file."""
 

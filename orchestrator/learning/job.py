@@ -10,7 +10,8 @@ from typing import Any
 import ray
 import torch
 from ray.train import RunConfig, ScalingConfig
-from ray.train.torch import TorchTrainer
+from ray.train.backend import Backend
+from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.v2.api.exceptions import TrainingFailedError
 from ray.util.queue import Queue
 
@@ -42,6 +43,7 @@ class TrainJobs:
                 "threads": int(self._resources["CPU"]),
                 "steps": self._steps,
             },
+            torch_config=_NoProcessGroup(),
             scaling_config=ScalingConfig(
                 use_gpu="GPU" in self._resources, resources_per_worker=self._resources
             ),
@@ -75,6 +77,14 @@ class TrainJobs:
         finally:
             self._steps.put(None)
             thread.join()
+
+
+class _NoProcessGroup(TorchConfig):
+    """One worker has no use for one, and its rendezvous would listen on every interface."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return Backend
 
 
 class _Trainer(TorchTrainer):

@@ -1,22 +1,20 @@
 """This process's connection to Ray."""
 
-import ipaddress
 import logging
 import signal
-import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest import mock
-from urllib.parse import urlsplit
 
 import ray
 
+from orchestrator.runtime.addresses import is_loopback, reachable_host, unreachable
 from orchestrator.runtime.private import private_ray
 from workloads.errors import ExpertGateError, first_line
 
 MAX_WORKER_CPUS = 16
-WORKER_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1"}  # Train's default wastes seconds
+WORKER_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}  # Train's default is 2
 
 
 @contextmanager
@@ -31,11 +29,10 @@ def connected(address: str | None) -> Iterator[None]:
     with ExitStack() as stack:
         if address is None or address == "local":
             address = stack.enter_context(private_ray())
-        if address != "auto" and is_loopback(_reachable_host(address)):
+        if address != "auto" and is_loopback(reachable_host(address)):
             _stay_on_loopback(stack)
         _hush(stack)
-        if threading.current_thread() is threading.main_thread():  # ray.init takes SIGTERM over
-            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        on_terminate = signal.getsignal(signal.SIGTERM)
         stack.callback(ray.shutdown)
         try:
             ray.init(
@@ -45,7 +42,9 @@ def connected(address: str | None) -> Iterator[None]:
                 runtime_env={"env_vars": WORKER_ENVIRONMENT},
             )
         except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
-            raise _unreachable(address, first_line(error)) from None
+            raise unreachable(address, first_line(error)) from None
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_terminate)  # Ray's handler dumps the stack and aborts
         yield
 
 
@@ -58,34 +57,6 @@ def worker_resources() -> dict[str, float]:
         raise ExpertGateError("The cluster has no node with a CPU to train on. Add a worker node.")
     cpus = min(MAX_WORKER_CPUS, max(1, cpus // max(1, gpus)))
     return {"CPU": cpus, "GPU": 1} if gpus else {"CPU": cpus}
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def _reachable_host(address: str) -> str:
-    """Ray retries a dead address for minutes, so knock first."""
-    if "://" in address:
-        raise _unreachable(address, "that is the address of a dashboard or a client server")
-    try:
-        parts = urlsplit(f"//{address}")
-        if not (parts.hostname and parts.port):
-            raise ValueError("the address is not HOST:PORT")
-        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
-    except (OSError, ValueError) as error:
-        raise _unreachable(address, first_line(error)) from None
-    return parts.hostname
-
-
-def _unreachable(address: str, cause: str) -> ExpertGateError:
-    return ExpertGateError(
-        f"Cannot join the Ray cluster at {address} ({cause}). Give the head's HOST:PORT with "
-        "--address, or leave out --address and RAY_ADDRESS to use a private local Ray."
-    )
 
 
 def _stay_on_loopback(stack: ExitStack) -> None:

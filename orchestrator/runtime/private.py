@@ -14,7 +14,6 @@ ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` uploads the working folder to the workers
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process for each job, of use only in a cloud
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
 
 

@@ -1,7 +1,6 @@
 """The Ray Serve application."""
 
 import asyncio
-import os
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,14 @@ from ray import serve
 
 from orchestrator.gating.actors import GatePool
 from orchestrator.prediction import Experts, Predictor
-from orchestrator.runtime.cluster import is_loopback
+from orchestrator.runtime.addresses import is_loopback
 from orchestrator.serving.api import build_api
+from orchestrator.serving.guards import api_key, check_exposure
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
 from workloads.base import Json
 from workloads.batching import BATCH_SIZE
 from workloads.settings import Settings
-
-API_KEY_VARIABLE = "EXPERTGATE_API_KEY"
 
 
 class AppSettings(Settings):
@@ -38,9 +36,7 @@ def build(settings: AppSettings) -> serve.Application:
     deployment = serve.deployment(
         serve.ingress()(Replica), max_ongoing_requests=4 * BATCH_SIZE, ray_actor_options=resources
     )
-    application: serve.Application = deployment.bind(
-        settings, os.environ.get(API_KEY_VARIABLE) or None
-    )
+    application: serve.Application = deployment.bind(settings, api_key())
     return application
 
 
@@ -48,6 +44,8 @@ class Replica:
     """Holds the backbone and the experts, and asks the gate actors for routes."""
 
     def __init__(self, settings: AppSettings, key: str | None) -> None:
+        # Checked here as well as by the command, since a config file can name any host.
+        check_exposure(serve.context._get_global_client().http_config.host, key)
         _confine_internal_port()
         torch.set_num_threads(int(ray._private.utils.get_num_cpus()))
         store = Store(settings.store)

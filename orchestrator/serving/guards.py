@@ -1,11 +1,28 @@
-"""What a request must get past: the API key, and the limit on its size."""
+"""Who may reach the server, and how much they may send."""
 
+import os
 import secrets
 
 from fastapi import HTTPException, Request
 from starlette.types import Message
 
+from orchestrator.runtime.addresses import is_loopback
+from workloads.errors import ExpertGateError
+
+API_KEY_VARIABLE = "EXPERTGATE_API_KEY"
 MAX_BODY_BYTES = 64 << 20
+
+
+def api_key() -> str | None:
+    return os.environ.get(API_KEY_VARIABLE) or None
+
+
+def check_exposure(host: str, key: str | None) -> None:
+    if key is None and not is_loopback(host):
+        raise ExpertGateError(
+            f"Serving on {host} would let other machines use the ensemble. "
+            f"Set {API_KEY_VARIABLE} to a secret first, or serve on 127.0.0.1."
+        )
 
 
 def check_key(request: Request, key: str | None) -> None:

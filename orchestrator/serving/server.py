@@ -1,6 +1,5 @@
 """Runs the application on the connected cluster for the length of a block."""
 
-import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,18 +7,14 @@ from contextlib import contextmanager
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
-from orchestrator.runtime.cluster import is_loopback
-from orchestrator.serving.app import API_KEY_VARIABLE, AppSettings, build
+from orchestrator.serving.app import AppSettings, build
+from orchestrator.serving.guards import api_key, check_exposure
 from workloads.errors import ExpertGateError, first_line
 
 
 def claim_port(host: str, port: int) -> int:
     """Check that it is safe and possible to listen here. Port 0 picks a free one."""
-    if not is_loopback(host) and not os.environ.get(API_KEY_VARIABLE):
-        raise ExpertGateError(
-            f"Serving on {host} would let other machines use the ensemble. "
-            f"Set {API_KEY_VARIABLE} to a secret first, or leave out --host."
-        )
+    check_exposure(host, api_key())
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, port), family=family) as trial:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from pydantic import Field
+from timm.layers import Attention
 from torch import Tensor, nn
 
 from workloads.base import Weights
@@ -109,6 +110,16 @@ class Backbone:
         model = pretrained.architecture(settings.backbone, settings.image_size)
         self._original = (cut if settings.chained else uncut)(model).eval().requires_grad_(False)
         self._original.load_state_dict(weights)
+        if (
+            self.device.type == "cpu"
+            and self.dtype == torch.bfloat16
+            and settings.image_size <= 256
+        ):
+            # On so few tokens, plain matrix products beat torch's fused attention, in training
+            # by up to a third.
+            for layer in self._original.modules():
+                if isinstance(layer, Attention):
+                    vars(layer)["fused_attn"] = False
         self._blocks = copy.deepcopy(self._original).to(self.device, self.dtype)
         self._mean = 255 * torch.tensor(settings.mean, device=self.device).view(3, 1, 1)
         self._std = 255 * torch.tensor(settings.std, device=self.device).view(3, 1, 1)

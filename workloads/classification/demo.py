@@ -10,7 +10,7 @@ from workloads.base import Demo
 
 SIDE = 56
 PER_CLASS = 30
-DEPTH = 4
+DEPTHS = {"shapes": 0, "handwritten": 4, "display": 4}
 SHAPES = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 40}
 
 Labelled = tuple[Image.Image, str]
@@ -31,7 +31,7 @@ def write_demo(folder: Path) -> Demo:
             path.parent.mkdir(parents=True, exist_ok=True)
             image.save(path)
     example = folder / "handwritten" / "test" / "7" / f"{PER_CLASS - 1}.png"
-    return Demo({"image_size": SIDE}, {name: folder / name for name in tasks}, DEPTH, example)
+    return Demo({"image_size": SIDE}, {name: folder / name for name in tasks}, DEPTHS, example)
 
 
 def draw_shape(name: str, rng: random.Random) -> Image.Image:

@@ -1,0 +1,70 @@
+import shutil
+
+import pytest
+import torch
+from hypothesis import settings
+
+from orchestrator import Ensemble
+from orchestrator.runtime.private import private_ray
+from tests.support import glyphs, learn_here, shapes, stripes, write_folders
+
+settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def clean_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("RAY_ADDRESS", "EXPERTGATE_STORE", "EXPERTGATE_API_KEY"):
+            patch.delenv(name, raising=False)
+        patch.setenv("EXPERTGATE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def blank_original(tmp_path_factory):
+    root = tmp_path_factory.mktemp("blank") / "store"
+    return Ensemble.create(root, backbone="resnet18.a1_in1k", image_size=48).path
+
+
+@pytest.fixture
+def blank(blank_original, tmp_path):
+    """A store with no tasks, for one test to change."""
+    return shutil.copytree(blank_original, tmp_path / "store")
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Three tasks, as class folders with train and test splits."""
+    root = tmp_path_factory.mktemp("data")
+    for split, each, seed in [("train", 30, 0), ("test", 8, 1)]:
+        write_folders(root / "shapes" / split, shapes(each, seed))
+        write_folders(root / "stripes" / split, stripes(each, seed))
+        write_folders(root / "digits" / split, glyphs("017", each, seed))
+    return root
+
+
+@pytest.fixture(scope="session")
+def learned(blank_original, data, tmp_path_factory):
+    """A store of those three tasks, shared by tests that only read it."""
+    root = shutil.copytree(blank_original, tmp_path_factory.mktemp("learned") / "store")
+    for name, depth in [("shapes", 0), ("stripes", 0), ("digits", 2)]:
+        learn_here(root, name, data / name, depth=depth)
+    return root
+
+
+@pytest.fixture
+def learned_copy(learned, tmp_path):
+    return shutil.copytree(learned, tmp_path / "store")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """The address of the one Ray that tests share."""
+    with private_ray() as address:
+        yield address

@@ -1,0 +1,145 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+
+import pyarrow.parquet as pq
+import pytest
+
+from orchestrator.cli.main import main
+from tests.support import contents, glyphs, write_folders
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """The command in this process, giving its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def call(*arguments):
+        monkeypatch.setattr("sys.argv", ["expertgate", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def faulty(tmp_path):
+    (tmp_path / "empty").mkdir()
+    write_folders(tmp_path / "good", glyphs("01", 6))
+    write_folders(tmp_path / "single", glyphs("0", 12))
+    write_folders(tmp_path / "few", glyphs("01", 2))
+    torn = write_folders(tmp_path / "torn", glyphs("01", 6)) / "1" / "7.png"
+    torn.write_bytes(torn.read_bytes()[:60])
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["learn", "--help"], ["tasks"]])
+def test_help_and_tasks_import_neither_torch_nor_ray(learned, arguments, monkeypatch):
+    monkeypatch.setenv("EXPERTGATE_STORE", str(learned))
+    command = [sys.executable, "-X", "importtime", "-m", "orchestrator", *arguments]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    modules = {line.split("|")[-1].strip() for line in report.splitlines()}
+    assert "typer" in modules
+    assert not modules & {"torch", "ray"}
+
+
+@pytest.mark.usefixtures("faulty")
+@pytest.mark.parametrize(
+    ("arguments", "cause", "remedy"),
+    [
+        (["absent"], "absent does not exist", "Check the path"),
+        (["empty"], "empty holds no images", "one folder of images for each class"),
+        (["single"], "only one class, '0'", "add images of another"),
+        (["few"], "only 4 training images", "at least 10"),
+        (["torn"], "torn/1/7.png: The image cannot be read", "Replace it"),
+        (["good", "torn"], "torn/1/7.png", "Replace it"),
+        (["shapes=good"], "already has a task named 'shapes'", "NAME=PATH"),
+        (["good", "--parent", "owls"], "no task named 'owls'", "expertgate tasks"),
+        (["good", "--address", "nonsense"], "Cannot join", "HOST:PORT"),
+    ],
+)
+def test_bad_input_gets_one_message_and_changes_nothing(cli, learned, arguments, cause, remedy):
+    before = contents(learned)
+    status, output, errors = cli("learn", *arguments, "--store", learned)
+    assert (status, output, errors.count("Error:")) == (1, "", 1)
+    assert cause in errors.splitlines()[-1]
+    assert remedy in errors.splitlines()[-1]
+    assert contents(learned) == before
+
+
+@pytest.mark.usefixtures("faulty")
+def test_bad_data_does_not_create_a_store(cli, tmp_path):
+    assert cli("learn", "torn")[0] == 1
+    assert not (tmp_path / "ensemble").exists()
+
+
+@pytest.mark.parametrize("command", [["tasks"], ["predict", "x"], ["evaluate", "x"], ["serve"]])
+def test_a_store_that_does_not_exist_is_named_and_not_created(cli, tmp_path, command):
+    status, _, errors = cli(*command)
+    assert status == 1
+    assert f"no store at {tmp_path / 'ensemble'}" in errors
+    assert not list(tmp_path.iterdir())
+
+
+def test_wrong_usage_has_status_2(cli):
+    assert cli("learn")[0] == cli("learn", "x", "--transfer", "magic")[0] == 2
+
+
+def test_init_fixes_the_backbone_once(cli):
+    arguments = ["init", "--backbone", "resnet18.a1_in1k", "--image-size", 32, "--json"]
+    assert json.loads(cli(*arguments)[1])["image_size"] == 32
+    assert "already a store" in cli(*arguments)[2]
+    assert "no tasks" in cli("predict", "x.png")[2]
+
+
+def test_tasks_has_the_fixed_keys(cli, learned):
+    *_, digits = json.loads(cli("tasks", "--json", "--store", learned)[1])
+    assert digits.keys() >= {"name", "related", "relatedness", "parent", "transfer", "depth"}
+    assert (digits["classes"], digits["depth"]) == (["0", "1", "7"], 2)
+
+
+def test_predict_answers_the_rest_and_fails_for_one_bad_input(cli, learned, data):
+    good = data / "shapes" / "train" / "triangle" / "0.png"
+    status, output, _ = cli("predict", "absent.png", good, "--json", "--store", learned)
+    bad, answer = map(json.loads, output.splitlines())
+    assert (status, list(bad)) == (1, ["input", "error"])
+    assert list(answer) == ["input", "known", "task", "label", "confidence", "gate"]
+    assert (answer["input"], answer["label"]) == (str(good), "triangle")
+
+
+READERS = {
+    "jsonl": lambda path: list(map(json.loads, path.read_text().splitlines())),
+    "csv": lambda path: list(csv.DictReader(path.read_text().splitlines())),
+    "parquet": lambda path: pq.read_table(path).to_pylist(),
+}
+
+
+@pytest.mark.parametrize("suffix", READERS)
+def test_predictions_are_written_in_the_format_of_the_suffix(cli, learned, data, tmp_path, suffix):
+    shutil.copy(data / "shapes" / "train" / "triangle" / "0.png", "=1+1.png")
+    path = tmp_path / f"answers.{suffix}"
+    status, *_ = cli("predict", "absent", "=1+1.png", "--output", path, "--store", learned)
+    bad, good = READERS[suffix](path)
+    assert (status, good["label"]) == (1, "triangle")
+    assert good["input"] == ("'=1+1.png" if suffix == "csv" else "=1+1.png")
+    assert "does not exist" in bad["error"]
+
+
+def test_an_input_is_not_overwritten_by_the_output(cli, learned, tmp_path):
+    (path := tmp_path / "images.parquet").write_text("precious")
+    assert cli("predict", path, "--output", path, "--store", learned)[0] == 1
+    assert path.read_text() == "precious"
+
+
+def test_names_cannot_steer_the_terminal(cli, learned, data):
+    shutil.copy(data / "shapes" / "train" / "triangle" / "0.png", name := "[red]\x1b[2J.png")
+    assert cli("predict", name, "--store", learned)[1].startswith("[red]\\x1b[2J.png  shapes")
+
+
+def test_evaluate_prints_a_row_for_each_task_and_their_mean(cli, learned, data):
+    status, output, _ = cli("evaluate", data / "shapes", data / "stripes", "--store", learned)
+    assert status == 0
+    assert [line.split()[0] for line in output.splitlines()[2:]] == ["shapes", "stripes", "mean"]

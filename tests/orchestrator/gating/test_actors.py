@@ -1,0 +1,80 @@
+import time
+
+import pytest
+import ray
+import torch
+
+from orchestrator import ExpertGateError
+from orchestrator.gating.actors import NAMESPACE, GatePool
+from orchestrator.gating.shard import GateShard
+from orchestrator.runtime.cluster import connected
+from orchestrator.store.records import Version
+from orchestrator.store.store import Store
+from orchestrator.store.tensors import load_weights
+from tests.support import json_lines, run
+
+pytestmark = pytest.mark.ray
+
+
+@pytest.fixture
+def store(learned, cluster):
+    with connected(cluster):
+        yield Store(learned)
+
+
+def class_means(store):
+    tasks = store.snapshot().tasks.values()
+    return torch.stack([load_weights(store, task.gate)["means"][0] for task in tasks])
+
+
+def winners(gates, store, at=None):
+    return [best[0].task for best in gates.best(store.snapshot(at).version, class_means(store))]
+
+
+def test_evaluation_through_two_actors_matches_that_in_process(learned, data, cluster):
+    command = ["evaluate", *data.iterdir(), "--store", learned, "--json"]
+    through_actors = json_lines(run(*command, "--address", cluster, "--gate-actors", 2))
+    assert through_actors == json_lines(run(*command))
+    with connected(cluster):
+        names = [actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)]
+        assert {name[-6:] for name in names} >= {"1-of-2", "2-of-2"}
+
+
+def test_each_gate_is_in_exactly_one_actor(store):
+    version, features = store.snapshot().version, class_means(store)
+    pool = GatePool(store.root, 2)
+    shares = ray.get([a.total_errors.remote(version, features.numpy()) for a in pool.actors])
+    assert sorted(map(len, shares)) == [1, 2]
+    expected = GateShard(store.root).total_errors(version, features)
+    assert pool.total_errors(version, features) == pytest.approx(expected, rel=1e-4)
+
+
+def test_actors_answer_for_exactly_the_version_named(store):
+    pool = GatePool(store.root, 2)
+    assert winners(pool, store) == ["shapes", "stripes", "digits"]
+    assert winners(pool, store, at=1) == ["shapes"] * 3
+    with pytest.raises(ExpertGateError, match="not the one that was opened"):
+        pool.best(Version(3, "of another store"), class_means(store))
+
+
+def test_a_killed_actor_reloads_from_the_store(store):
+    pool = GatePool(store.root, 2)
+    before = winners(pool, store)
+    ray.kill(pool.actors[0], no_restart=False)
+    assert winners(pool, store) == before
+
+
+def test_an_idle_actor_is_released_and_comes_back_when_wanted(learned_copy, cluster):
+    def named():
+        actors = ray.util.list_named_actors(all_namespaces=True)
+        return {actor["name"] for actor in actors if actor["namespace"] == NAMESPACE}
+
+    with connected(cluster):
+        others, store = named(), Store(learned_copy)
+        pool = GatePool(store.root, 1, idle_seconds=2)
+        before = winners(pool, store)
+        deadline = time.monotonic() + 120
+        while named() - others:
+            assert time.monotonic() < deadline, "the actor was never released"
+            time.sleep(0.2)
+        assert winners(pool, store) == before

@@ -1,0 +1,45 @@
+import pytest
+import torch
+
+from orchestrator import ExpertGateError
+from orchestrator.learning.loop import Loop
+
+
+class Slope(torch.nn.Module):
+    """A lesson whose one weight climbs for as long as it is trained."""
+
+    title, epochs, steps_per_epoch = "climbing", 4, 5
+
+    def __init__(self, scores, scale=1.0):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+        self.scores, self.scale, self.seen = iter(scores), scale, []
+
+    @property
+    def objective(self):
+        return self
+
+    def parameter_groups(self):
+        return [{"params": [self.weight], "lr": 0.1}]
+
+    def batches(self, epoch):
+        return iter(range(self.steps_per_epoch))
+
+    def forward(self, batch):
+        return {"height": -self.weight * self.scale}
+
+    def validate(self):
+        self.seen.append(self.weight.item())
+        return next(self.scores)
+
+
+def test_the_best_epoch_is_kept():
+    lesson, steps = Slope([0.2, 0.9, 0.5, 0.4]), []
+    assert Loop(steps.append).fit(lesson).score == 0.9
+    assert lesson.weight.item() == lesson.seen[1] < lesson.seen[2]
+    assert steps[-1] == ("climbing", 20, 20)
+
+
+def test_diverged_weights_are_never_returned():
+    with pytest.raises(ExpertGateError, match="diverged"):
+        Loop(lambda step: None).fit(Slope([1], scale=float("nan")))

@@ -1,0 +1,23 @@
+import subprocess
+import sys
+
+from orchestrator.learning.scratch import scratch_folder
+
+DIE = """
+import os
+from orchestrator.learning.scratch import scratch_folder
+with scratch_folder() as folder:
+    (folder / "pixels").write_text("a user's image")
+    print(folder, flush=True)
+    os._exit(0)
+"""
+
+
+def test_a_killed_runs_data_is_removed_and_a_live_runs_is_not():
+    with scratch_folder() as live:
+        dead = subprocess.check_output([sys.executable, "-c", DIE], text=True).strip()
+        assert (live.parent / dead / "pixels").exists()
+        with scratch_folder():
+            assert live.exists()
+            assert not (live.parent / dead).exists()
+    assert not list(live.parent.iterdir())

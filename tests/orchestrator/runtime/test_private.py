@@ -1,0 +1,119 @@
+"""The command with no address, watched from outside."""
+
+import ipaddress
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import requests
+
+from orchestrator.learning.scratch import cache_root
+from tests.support import EXPERTGATE, contents, encoded, glyphs, shapes, write_folders
+
+pytestmark = pytest.mark.ray
+
+
+@contextmanager
+def started(*arguments, **environment):
+    """Gives the process, and a function that lists all that it started, orphans included."""
+    mark = f"{os.getpid()} {time.time()}"
+
+    def family():
+        # Workers overwrite the start of their environment with their title, but not its end.
+        marked = [
+            process
+            for process in psutil.process_iter(["environ", "status"])
+            if (process.info["environ"] or {}).get("STARTED_BY_TEST") == mark
+        ]
+        with suppress(psutil.NoSuchProcess):
+            seen.update(marked, psutil.Process(command.pid).children(recursive=True))
+        return [process for process in seen if alive(process)]
+
+    seen = set()
+    with subprocess.Popen(
+        [EXPERTGATE, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | environment | {"STARTED_BY_TEST": mark},
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as command:
+        try:
+            yield command, family
+        finally:
+            command.kill()
+
+
+def alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def wait_for(text, stream):
+    assert any(text in line for line in stream), f"the command ended before {text!r}"
+
+
+def hosts(processes):
+    """Every address that these processes listen on or are connected to."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            for link in process.net_connections("inet"):
+                host = ipaddress.ip_address((link.raddr or link.laddr).ip)
+                yield getattr(host, "ipv4_mapped", None) or host
+
+
+def test_serving_stays_on_loopback_calls_no_one_and_ends_when_told(learned):
+    # Ray's probes and reports go through `requests`, so this proxy would receive any.
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        trap = {"http_proxy": address, "https_proxy": address, "no_proxy": "127.0.0.1,localhost"}
+        with started("serve", "--port", 0, "--store", learned, "--json", **trap) as (serve, family):
+            url = json.loads(serve.stdout.readline())["url"]
+            reply = requests.post(f"{url}/predict", encoded(shapes(1)[0][0]), timeout=60)
+            assert reply.json()["label"] == "triangle"
+            assert {host.is_loopback for host in hosts(family())} == {True}
+
+            serve.terminate()
+            output, errors = serve.communicate(timeout=120)
+            assert (serve.returncode, output, family()) == (0, "", [])
+            assert errors.splitlines() == ["starting Ray", "starting Ray Serve"]
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
+
+
+def test_ctrl_c_in_training_leaves_no_process_no_data_and_the_same_store(blank, tmp_path):
+    folder, before = write_folders(tmp_path / "digits", glyphs("0123", 200)), contents(blank)
+    with started("learn", folder, "--depth", 9, "--store", blank) as (learn, family):
+        wait_for("fine-tuning", learn.stderr)
+        assert any("RayTrainWorker" in " ".join(process.cmdline()) for process in family())
+        assert {host.is_loopback for host in hosts(family())} == {True}
+
+        os.killpg(learn.pid, signal.SIGINT)
+        output, errors = learn.communicate(timeout=120)
+        assert (learn.returncode, output, family()) == (130, "", [])
+    assert all(line.startswith("digits: ") for line in errors.splitlines())
+    assert contents(blank) == before
+    assert not list(cache_root().iterdir())
+
+
+def test_ray_ends_even_when_the_command_is_killed(learned):
+    folders = set(Path("/tmp").glob("expertgate-*"))
+    with started("serve", "--port", 0, "--store", learned) as (serve, family):
+        wait_for("starting Ray Serve", serve.stderr)
+        assert any(process.name() == "raylet" for process in family())
+        serve.kill()
+        deadline = time.monotonic() + 120
+        while family():
+            assert time.monotonic() < deadline, f"still running: {family()}"
+            time.sleep(0.2)
+    assert set(Path("/tmp").glob("expertgate-*")) <= folders

@@ -1,0 +1,99 @@
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from orchestrator import ExpertGateError
+from orchestrator.store.disk import Disk
+from orchestrator.store.records import FORMAT, Task
+from orchestrator.store.store import Store
+from workloads.settings import GateSettings
+
+
+def create(root):
+    return Store.create(root, "any", {}, b"backbone", GateSettings())
+
+
+def add(store, name):
+    files = {"gate": store.put(f"{name} gate".encode()), "expert": store.put(name.encode())}
+    story = {"related": None, "relatedness": None, "parent": None, "transfer": "head", "reason": ""}
+    return store.commit(Task(name=name, **files, **story, losses={}, details={}))
+
+
+@pytest.fixture
+def store(tmp_path):
+    return create(tmp_path / "store")
+
+
+def test_every_version_stays_readable(store):
+    add(store, "a")
+    add(store, "b")
+    again = Store(store.root)
+    assert [list(again.snapshot(at).tasks) for at in (1, 0, None)] == [["a"], [], ["a", "b"]]
+    assert again.get(again.snapshot().task("b").expert) == b"b"
+    with pytest.raises(ExpertGateError, match="from 0 to 2"):
+        again.snapshot(3)
+
+
+def test_an_open_store_sees_another_writers_commit(store):
+    add(Store(store.root), "a")
+    assert list(store.snapshot().tasks) == ["a"]
+
+
+def test_writers_at_once_all_land(store):
+    names = [f"task {number}" for number in range(12)]
+    with ThreadPoolExecutor(6) as pool:
+        versions = pool.map(lambda name: add(Store(store.root), name).version.number, names)
+    assert sorted(versions) == list(range(1, 13))
+    assert set(store.snapshot().tasks) == set(names)
+
+
+def test_the_second_writer_of_a_name_is_refused(store):
+    late = Store(store.root)
+    add(store, "a")
+    with pytest.raises(ExpertGateError, match="already has a task named 'a'"):
+        add(late, "a")
+
+
+def test_a_file_is_never_overwritten(tmp_path):
+    disk = Disk(tmp_path)
+    assert disk.create("log/1", b"first")
+    assert not disk.create("log/1", b"second")
+    assert disk.read("log/1") == b"first"
+    assert disk.list("log") == ["1"]
+
+
+def test_copies_that_diverge_have_different_versions(store, tmp_path):
+    copy = Store(shutil.copytree(store.root, tmp_path / "copy"))
+    assert copy.snapshot().version == store.snapshot().version
+    assert add(copy, "a").version != add(store, "b").version
+
+
+def test_a_changed_file_is_refused(store):
+    digest = add(store, "a").task("a").expert
+    (store.root / "files" / f"{digest}.safetensors").write_bytes(b"b")
+    with pytest.raises(ExpertGateError, match="does not match its checksum"):
+        store.get(digest)
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_a_gap_in_the_log_is_refused(store, number):
+    add(store, "a")
+    add(store, "b")
+    (store.root / "log" / f"{number:08}.json").unlink()
+    with pytest.raises(ExpertGateError, match=f"{number:08}.json is missing"):
+        Store(store.root).snapshot()
+
+
+def test_a_newer_format_is_refused(store):
+    (store.root / "log" / "00000000.json").write_text(json.dumps({"format": FORMAT + 1}))
+    with pytest.raises(ExpertGateError, match="Upgrade"):
+        Store(store.root)
+
+
+def test_a_store_is_not_made_over_another_or_among_other_files(store, tmp_path):
+    with pytest.raises(ExpertGateError, match="already a store"):
+        create(store.root)
+    with pytest.raises(ExpertGateError, match="is not a store"):
+        create(tmp_path)

@@ -1,0 +1,13 @@
+import pytest
+
+from tests.support import json_lines, run
+
+
+@pytest.mark.ray
+def test_the_demo_learns_evaluates_serves_and_leaves_a_store(cluster, tmp_path):
+    stages = json_lines(run("demo", "--json", "--address", cluster, cwd=tmp_path))
+    *learned, evaluation, answer, files = (next(iter(stage.values())) for stage in stages)
+    assert [task["parent"] for task in learned] == [None, None, "handwritten"]
+    assert evaluation["accuracy"] > 0.8
+    assert (answer["task"], answer["label"]) == ("handwritten", "7")
+    assert json_lines(run("tasks", "--json", "--store", files["store"], cwd=tmp_path)) == [learned]

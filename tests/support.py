@@ -1,0 +1,84 @@
+"""Drawn tasks, and short ways to run the product."""
+
+import io
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from orchestrator.gating.shard import GateShard
+from orchestrator.learning.algorithm import Learner, LearnOptions
+from orchestrator.learning.loop import Loop
+from orchestrator.store.store import Store
+from orchestrator.store.tensors import load_workload
+from workloads.classification.demo import draw_glyph, draw_shape
+
+EXPERTGATE = str(Path(sys.executable).with_name("expertgate"))
+
+
+def draw_stripes(angle, rng):
+    y, x = np.mgrid[:48, :48]
+    turn = np.radians(int(angle) + rng.uniform(-5, 5))
+    wave = np.sin((x * np.cos(turn) + y * np.sin(turn)) * rng.uniform(0.5, 0.9) + rng.uniform(0, 6))
+    tint = np.array([rng.uniform(60, 127) for _ in "rgb"])
+    return Image.fromarray(((wave[..., None] + 1) * tint).astype("uint8"))
+
+
+def drawn(draw, classes, each=20, seed=0):
+    rng = random.Random(seed)
+    return [(draw(name, rng), name) for name in classes for _ in range(each)]
+
+
+def glyphs(characters, each=20, seed=0):
+    return drawn(draw_glyph, characters, each, seed)
+
+
+def shapes(each=20, seed=0):
+    return drawn(draw_shape, ["triangle", "circle"], each, seed)
+
+
+def stripes(each=20, seed=0):
+    return drawn(draw_stripes, ["0", "45", "90"], each, seed)
+
+
+def write_folders(root, pairs):
+    for number, (image, label) in enumerate(pairs):
+        (root / label).mkdir(parents=True, exist_ok=True)
+        image.save(root / label / f"{number}.png")
+    return root
+
+
+def encoded(image, format="PNG", **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def contents(root):
+    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+def learn_here(root, name, data, **options):
+    """Algorithm 1 on a freshly opened store, with the gates and the training in this process."""
+    store = Store(root)
+    workload = load_workload(store)
+
+    def train(folder, plan, progress):
+        return workload.train(folder, plan, Loop(progress))
+
+    learner = Learner(store, workload, GateShard(store.root), train)
+    return learner.learn(name, data, LearnOptions(**options))
+
+
+def run(*arguments, **options):
+    """The installed command, in a new process."""
+    command = [EXPERTGATE, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
+
+
+def json_lines(result):
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in result.stdout.splitlines()]

@@ -1,0 +1,102 @@
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from torch.utils.data import Subset
+from torchvision.datasets import ImageFolder
+
+from tests.support import encoded, glyphs, write_folders
+from workloads.classification.data.sources import read_inputs, read_split
+from workloads.errors import ExpertGateError
+
+PNG = encoded(glyphs("0", 1)[0][0])
+
+
+def tree(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(PNG)
+    return root
+
+
+def table(path, labels, names=None, columns=("image", "label")):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    images = [{"bytes": PNG, "path": "never-opened.png"}] * len(labels)
+    features = {"info": {"features": {columns[1]: {"_type": "ClassLabel", "names": names}}}}
+    metadata = {"huggingface": json.dumps(features)} if names else None
+    pq.write_table(pa.table([images, labels], names=columns, metadata=metadata), path)
+    return path
+
+
+def labels(data, split="train"):
+    return [sample.truth for sample in read_split(data, split)]
+
+
+def test_each_split_is_read_alone_in_any_letter_case(tmp_path):
+    tree(tmp_path, "Train/a/1.PNG", "Train/a/nested/2.png", "VAL/b/1.jpg", "test/c/1.png")
+    splits = [labels(tmp_path, split) for split in ("train", "validation", "test")]
+    assert splits == [["a", "a"], ["b"], ["c"]]
+
+
+def test_plain_folders_serve_as_train_or_test(tmp_path):
+    tree(tmp_path, "bus/1.png", "train/1.png")
+    assert labels(tmp_path) == labels(tmp_path, "test") == ["bus", "train"]
+    assert labels(tmp_path, "validation") == []
+
+
+def test_litter_is_neither_class_nor_sample(tmp_path):
+    litter = ["a/._1.png", "a/Thumbs.db", ".ipynb_checkpoints/1.png", "__MACOSX/a/1.png", "x.txt"]
+    tree(tmp_path, "a/1.png", *litter)
+    (tmp_path / "a" / "loop").symlink_to(tmp_path / "a")
+    assert labels(tmp_path) == ["a"]
+    assert len(list(read_inputs(tmp_path))) == 1
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["a/1.png", "2.png"], "2.png is in no class folder"),
+        (["train/1.png", "test/1.png"], "in no class folder"),
+        (["train/a/1.png", "extra/a/1.png"], "could be a split or a class"),
+        (["test/a/1.png"], "no train split"),
+    ],
+)
+def test_an_ambiguous_layout_is_refused(tmp_path, names, message):
+    with pytest.raises(ExpertGateError, match=message):
+        labels(tree(tmp_path, *names))
+
+
+def test_training_data_is_never_evaluated_in_place_of_a_missing_test_split(tmp_path):
+    with pytest.raises(ExpertGateError, match="no test split"):
+        labels(tree(tmp_path, "train/a/1.png", "val/a/1.png"), "test")
+
+
+def test_parquet_shards_are_joined_and_their_integers_named(tmp_path):
+    names, columns = ["007", "t-shirt/top"], ("img", "fine_label")
+    table(tmp_path / "data" / "train-00000-of-00002.parquet", [1], names, columns)
+    table(tmp_path / "data" / "train-00001-of-00002.parquet", [0], names, columns)
+    table(tmp_path / "test" / "0000.parquet", ["café"])
+    assert labels(tmp_path) == ["t-shirt/top", "007"]
+    assert labels(tmp_path, "test") == ["café"]
+    assert [sample.load() for sample in read_inputs(tmp_path)] == [PNG] * 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((["a", None],), "#1 has no usable label"),
+        (([0, -1], ["a"]), "#1 has no usable label"),
+        ((["a"], None, ("image", "kind")), "no 'label' column, only 'image', 'kind'"),
+    ],
+)
+def test_parquet_without_labels_is_refused(tmp_path, arguments, message):
+    with pytest.raises(ExpertGateError, match=message):
+        labels(table(tmp_path / "x.parquet", *arguments))
+
+
+def test_a_torch_dataset_keeps_its_class_names(tmp_path):
+    dataset = ImageFolder(write_folders(tmp_path, glyphs("XY", 2)))
+    assert labels(Subset(dataset, [3, 0])) == ["Y", "X"]
+    with pytest.raises(ExpertGateError, match="more than once"):
+        labels(iter(glyphs("XY", 2)))

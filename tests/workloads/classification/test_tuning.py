@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from orchestrator import Ensemble
+from orchestrator.store.store import Store
+from orchestrator.store.tensors import load_expert
+from tests.support import glyphs, learn_here, stripes
+from workloads.classification import backbone
+from workloads.classification.tuning import distillation_loss, random_crops
+
+
+def test_distillation_is_the_divergence_of_outputs_softened_at_two():
+    student, teacher = torch.tensor([[0.0, 0.0]]), 2 * torch.tensor([[0.8, 0.2]]).log()
+    expected = 0.8 * torch.tensor(0.8 / 0.5).log() + 0.2 * torch.tensor(0.2 / 0.5).log()
+    assert distillation_loss(student, teacher) == pytest.approx(expected)
+    assert distillation_loss(teacher, teacher) == pytest.approx(0, abs=1e-7)
+
+
+def test_crops_vary_but_never_mirror():
+    ramp = torch.arange(16.0).expand(50, 3, 16, 16)
+    crops = random_crops(ramp, torch.Generator().manual_seed(0))
+    assert (crops.diff(dim=3) >= 0).all()
+    assert crops[:, 0, 0, 0].std() > 0.3
+
+
+def test_a_child_starts_from_its_parents_blocks(learned_copy):
+    data = glyphs("23", 6)
+    child = learn_here(learned_copy, "child", data, parent="digits", depth=2)
+    orphan = learn_here(learned_copy, "orphan", stripes(4), depth=2)
+    store = Store(learned_copy)
+    parent, child, orphan = (
+        load_expert(store, task).weights["blocks.8.0.conv1.weight"]
+        for task in (store.snapshot().task("digits"), child, orphan)
+    )
+    assert 0 < torch.dist(child, parent) < torch.dist(orphan, parent) / 2
+
+
+def test_an_easy_task_gets_only_a_head(blank):
+    task = learn_here(blank, "stripes", stripes())
+    assert (task.transfer, task.details["depth"]) == ("head", 0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_experts_train_and_answer_in_either_precision(learned_copy, monkeypatch, device, dtype):
+    monkeypatch.setattr(backbone, "best_device", lambda: torch.device(device))
+    monkeypatch.setattr(backbone, "best_dtype", lambda device: dtype)
+    learn_here(learned_copy, "new", glyphs("I8", 8), parent="digits", transfer="lwf", depth=3)
+    metrics = Ensemble.open(learned_copy).evaluate({"new": glyphs("I8", 10, seed=1)})
+    assert metrics["oracle_accuracy"] >= 0.9
