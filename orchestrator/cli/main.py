@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from types import FrameType
 from typing import Annotated, Any, Literal
 
 import typer
@@ -30,7 +31,7 @@ app = typer.Typer(
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, as for Ctrl-C
+    signal.signal(signal.SIGTERM, _as_ctrl_c)
     try:
         app(prog_name="expertgate")
     except ExpertGateError as error:
@@ -39,6 +40,12 @@ def main() -> None:
     except OSError as error:
         display.fail(f"{error}. Check the path, its permissions and the free space.")
         sys.exit(1)
+
+
+def _as_ctrl_c(number: int, frame: FrameType | None) -> None:
+    """Whoever handles Ctrl-C just now knows how to clean up."""
+    handler = signal.getsignal(signal.SIGINT)
+    (handler if callable(handler) else signal.default_int_handler)(number, frame)
 
 
 def _print_version(wanted: bool) -> None:

@@ -98,14 +98,12 @@ class _Trainer(TorchTrainer):
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """`fit` takes over Ctrl-C for good, and answers it by exiting with status 0."""
+    """`fit` takes over Ctrl-C for good, and answers it by aborting the job and exiting."""
     handler = signal.getsignal(signal.SIGINT)
     try:
         yield
-    except SystemExit as stop:
-        if stop.code == 0:
-            raise KeyboardInterrupt from None
-        raise
+    except SystemExit:
+        raise KeyboardInterrupt from None
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, handler)

@@ -100,7 +100,7 @@ def test_ctrl_c_in_training_leaves_no_process_no_data_and_the_same_store(blank, 
 
         os.killpg(learn.pid, signal.SIGINT)
         output, errors = learn.communicate(timeout=120)
-        assert (learn.returncode, output, family()) == (130, "", [])
+        assert (learn.returncode, output, family()) == (130, "", []), errors
     assert all(line.startswith("digits: ") for line in errors.splitlines())
     assert contents(blank) == before
     assert not list(cache_root().iterdir())
