@@ -45,7 +45,8 @@ class Replica:
 
     def __init__(self, settings: AppSettings, key: str | None) -> None:
         # Checked here as well as by the command, since a config file can name any host.
-        check_exposure(serve.context._get_global_client().http_config.host, key)
+        client: Any = serve.context._get_global_client()
+        check_exposure(client.http_config.host, key)
         _confine_internal_port()
         torch.set_num_threads(int(ray._private.utils.get_num_cpus()))
         store = Store(settings.store)
