@@ -39,6 +39,18 @@ def test_each_split_is_read_alone_in_any_letter_case(tmp_path):
     assert splits == [["a", "a"], ["b"], ["c"]]
 
 
+@pytest.mark.parametrize("form", ["seg_{0}/seg_{0}", "{0}ing_set", "my{0}", "{0}Images"])
+def test_a_split_may_be_one_word_of_a_folders_name(tmp_path, form):
+    train, test = (form.format(s.title() if form[0] == "m" else s) for s in ("train", "test"))
+    tree(tmp_path, f"{train}/a/1.png", f"{test}/b/1.png", "unlabelled/1.png")
+    assert (labels(tmp_path), labels(tmp_path, "test")) == (["a"], ["b"])
+
+
+def test_classes_whose_names_mention_a_split_stay_classes(tmp_path):
+    tree(tmp_path, "bullet_train/1.png", "steam_train/1.png")
+    assert labels(tmp_path) == ["bullet_train", "steam_train"]
+
+
 def test_plain_folders_serve_as_train_or_test(tmp_path):
     tree(tmp_path, "bus/1.png", "train/1.png")
     assert labels(tmp_path) == labels(tmp_path, "test") == ["bus", "train"]
@@ -60,6 +72,9 @@ def test_litter_is_neither_class_nor_sample(tmp_path):
         (["train/1.png", "test/1.png"], "in no class folder"),
         (["train/a/1.png", "extra/a/1.png"], "could be a split or a class"),
         (["test/a/1.png"], "no train split"),
+        (["zip/a/1.png", "zip/b/1.png"], "give .*zip instead"),
+        (["a/train/x/1.png", "a/test/x/1.png", "b/train/x/1.png"], "looks like a task"),
+        (["a/train.parquet", "b/train.parquet"], "may be different tasks"),
     ],
 )
 def test_an_ambiguous_layout_is_refused(tmp_path, names, message):

@@ -1,5 +1,6 @@
 """Which files count, and which split a name stands for."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -20,6 +21,12 @@ IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"}
     | {".ppm", ".pgm", ".pbm", ".heic", ".heif", ".jp2", ".jxl"}
 )
+
+
+def split_named(name: str) -> Split | None:
+    """The split that a name speaks of, as `Train`, `seg_train` and `train-0001.parquet` do."""
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
 
 
 def children(folder: Path) -> list[Path]:

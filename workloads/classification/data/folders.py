@@ -4,43 +4,71 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from workloads.base import Sample
-from workloads.classification.data.files import SPLIT_NAMES, Split, children, is_image, walk
+from workloads.classification.data.files import Split, children, is_image, split_named, walk
 from workloads.errors import ExpertGateError
 
 
 def split_folders(root: Path) -> dict[Split, list[Path]]:
     """The folders that hold each split; empty if the root holds the classes itself."""
-    folders = [path for path in children(root) if path.is_dir() and any(map(is_image, walk(path)))]
-    named = [folder for folder in folders if folder.name.lower() in SPLIT_NAMES]
+    folders = _image_folders(root)
+    named = {folder: split for folder in folders if (split := split_named(folder.name))}
     # A folder named "train" with images right inside it is a class of vehicle, not a split.
-    if all(any(map(is_image, children(folder))) for folder in named):
-        if len(named) > 1 and named == folders:
+    if all(map(_holds_images, named)):
+        if len(set(named.values())) > 1 and list(named) == folders:
             raise ExpertGateError(
-                f"{named[0]} holds images that are in no class folder. "
-                f"Sort them into one folder for each class, such as {named[0] / 'CLASS'}."
+                f"{folders[0]} holds images that are in no class folder. "
+                f"Sort them into one folder for each class, such as {folders[0] / 'CLASS'}."
             )
         return {}
-    if len(named) == 1 and named != folders:
+    if len(named) == 1 and list(named) != folders:
+        [folder] = named
         raise ExpertGateError(
-            f"{named[0]} could be a split or a class, as other folders of images lie beside it. "
-            f"If it is a split, give NAME={named[0]}; if it is a class, rename it."
+            f"{folder} could be a split or a class, as other folders of images lie beside it. "
+            f"If it is a split, give NAME={folder}; if it is a class, rename it."
         )
     splits: dict[Split, list[Path]] = {}
-    for folder in named:
-        splits.setdefault(SPLIT_NAMES[folder.name.lower()], []).append(folder)
+    for folder, split in named.items():
+        splits.setdefault(split, []).append(folder)
     return splits
 
 
 def read_class_folders(root: Path) -> Iterator[Sample]:
-    entries = children(root)
-    if loose := next(filter(is_image, entries), None):
+    if loose := next(filter(is_image, children(root)), None):
         raise ExpertGateError(
             f"{loose} is in no class folder, so it has no label. "
             f"Move it into a folder named for its class, such as {root / 'CLASS'}."
         )
-    for folder in filter(Path.is_dir, entries):
+    folders = _image_folders(root)
+    if [folder.name for folder in folders] == [root.name] and not _holds_images(folders[0]):
+        yield from read_class_folders(folders[0])  # as unzipping leaves it: train/train/robin
+        return
+    for folder in folders:
+        _check_is_class(folder, alone=len(folders) == 1)
+    for folder in folders:
         for path in filter(is_image, walk(folder)):
             yield file_sample(path, folder.name)
+
+
+def _check_is_class(folder: Path, alone: bool) -> None:
+    inner = _image_folders(folder)
+    if len({split_named(path.name) for path in inner} - {None}) > 1:
+        raise ExpertGateError(
+            f"{folder} holds splits, so it looks like a task rather than a class. If it is one, "
+            "give its own path; if it is a class, put the splits above the classes."
+        )
+    if alone and len(inner) > 1 and not _holds_images(folder):
+        raise ExpertGateError(
+            f"There is only one class, {folder.name!r}. "
+            f"If the folders inside it are the classes, give {folder} instead."
+        )
+
+
+def _image_folders(root: Path) -> list[Path]:
+    return [path for path in children(root) if path.is_dir() and any(map(is_image, walk(path)))]
+
+
+def _holds_images(folder: Path) -> bool:
+    return any(map(is_image, children(folder)))
 
 
 def file_sample(path: Path, label: str | None = None) -> Sample:

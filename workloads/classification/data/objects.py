@@ -6,6 +6,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset
@@ -32,11 +33,13 @@ def _items(dataset: Any) -> Iterable[Any]:
     if isinstance(dataset, Dataset) and not isinstance(dataset, IterableDataset):
         if isinstance(dataset, Sized):
             return (dataset[index] for index in range(len(dataset)))
-    elif isinstance(dataset, Iterable) and not isinstance(dataset, Iterator | Mapping):
+    elif isinstance(dataset, Iterable) and not isinstance(
+        dataset, Iterator | Mapping | Tensor | np.ndarray
+    ):
         return dataset
     raise ExpertGateError(
         f"A {type(dataset).__name__} cannot be read as images. "
-        "Give a path, a list, or a torch dataset that can be read more than once."
+        "Give a path, or PIL images in a list or a dataset that can be read more than once."
     )
 
 

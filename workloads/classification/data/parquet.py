@@ -1,7 +1,6 @@
 """Parquet in the Hugging Face layout, read a few rows at a time."""
 
 import json
-import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from workloads.base import Sample
-from workloads.classification.data.files import SPLIT_NAMES, Split
+from workloads.classification.data.files import Split, split_named
 from workloads.errors import ExpertGateError, first_line
 
 IMAGE_COLUMNS = ("image", "img")
@@ -22,9 +21,14 @@ def split_files(root: Path, files: list[Path]) -> dict[Split, list[Path]]:
     """The files of each split, as in `data/train-00000-of-00002.parquet` or `train/0.parquet`."""
     splits: dict[Split, list[Path]] = {}
     for file in files:
-        words = re.findall("[a-z]+", str(file.relative_to(root)).lower())
-        if named := [SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES]:
-            splits.setdefault(named[-1], []).append(file)
+        if split := split_named(str(file.relative_to(root))):
+            splits.setdefault(split, []).append(file)
+    for first, *rest in splits.values() if splits else [files]:
+        if other := next((file for file in rest if file.parent != first.parent), None):
+            raise ExpertGateError(
+                f"{first} and {other} are in different folders, so they may be different tasks. "
+                "Give each task's folder on its own, or move one task's files into one folder."
+            )
     return splits
 
 
