@@ -29,8 +29,7 @@ def run_demo(
         store, address=address, gate_actors=2, progress=progress, **demo.settings
     )
     with ensemble.connect():
-        for name, path in demo.tasks.items():
-            [task] = ensemble.learn({name: path}, depth=demo.depths.get(name))
+        for task in ensemble.iter_learn(demo.tasks):
             yield "learned", task
         yield "evaluation", ensemble.evaluate(demo.tasks)
         with ensemble.serve(port=0) as url, requests.Session() as client:

@@ -13,13 +13,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.data import concerning, name_tasks, spread
+from orchestrator.learning.options import LearnOptions
 from orchestrator.progress import Progress, begin, silent
 from orchestrator.store.store import Location, Store
-from workloads.base import Json, Workload
+from workloads.base import Json, Plan, Workload
 from workloads.errors import ExpertGateError
 from workloads.registry import DEFAULT_WORKLOAD, find_workload
 
 if TYPE_CHECKING:
+    from orchestrator.evaluation.metrics import Evaluation
     from orchestrator.gating.actors import GatePool
     from orchestrator.gating.shard import GateShard
     from orchestrator.prediction import Experts, Predictor
@@ -99,14 +101,12 @@ class Ensemble:
     def learn(self, *data: Any, **options: Any) -> list[Json]:
         """Learn each as a task, in order: a path, "NAME=PATH", or {name: path or dataset}.
 
-        The options are `depth`, `parent` and `transfer`. Gives the new tasks, as `tasks` does.
+        The options are `depth`, `parent`, `transfer` and `tune`. Gives the new tasks.
         """
         return list(self.iter_learn(*data, **options))
 
     def iter_learn(self, *data: Any, **options: Any) -> Iterator[Json]:
         """`learn`, giving each task as it is committed. All data is checked before the first."""
-        from orchestrator.learning.algorithm import Learner, LearnOptions
-
         named, chosen = name_tasks(data), LearnOptions.parse(options)
         if self._at is not None:
             raise ExpertGateError("An old version cannot learn. Open the store without `at`.")
@@ -119,8 +119,10 @@ class Ensemble:
         sizes = self._survey(named, self._store.manifest.workload if exists else DEFAULT_WORKLOAD)
         if not exists:
             self._found(DEFAULT_WORKLOAD, {})
+        self._workload.check(Plan(depth=chosen.depth))
 
         with self._on_ray() as gates:
+            from orchestrator.learning.algorithm import Learner
             from orchestrator.learning.job import TrainJobs
 
             jobs = TrainJobs(self.path)
@@ -148,13 +150,23 @@ class Ensemble:
 
     def evaluate(self, *data: Any) -> Json:
         """Metrics on each task's test data, named as for `learn`, and their mean over tasks."""
-        named = name_tasks(data)
-        for name in named:
-            self._snapshot().task(name)
-        with self._predictor() as predictor:
-            from orchestrator.evaluation.metrics import evaluate
+        return self._evaluate(data).metrics()
 
-            return evaluate(predictor, named, self._progress)
+    def report(self, *data: Any, output: str | os.PathLike[str] = "report.html") -> Path:
+        """Write the ensemble's picture as HTML. Test data adds accuracy and routing to it."""
+        path = Path(output)
+        if path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir():
+            raise ExpertGateError(
+                f"Cannot write a report to {path}. Give a FILE.html in a folder that exists."
+            )
+        snapshot = self._snapshot()
+        snapshot.check_not_empty()
+        from orchestrator.evaluation.report import render_report
+
+        store = {"name": self.path.name, **self.describe()}
+        evaluation = self._evaluate(data) if data else None
+        path.write_text(render_report(store, snapshot, evaluation), "utf-8", "replace")
+        return path
 
     @contextmanager
     def serve(self, host: str = "127.0.0.1", port: int = 8000) -> Iterator[str]:
@@ -207,13 +219,22 @@ class Ensemble:
 
     def _found(self, workload: str, options: Json) -> None:
         Store.check_vacant(self._location)
-        begin(self._progress, "fetching the pretrained weights")
+        begin(self._progress, "creating the store")
         from orchestrator.store.tensors import serialise
 
         base = find_workload(workload).found(options)
         self._store = Store.create(
             self._location, workload, base.settings, serialise(base.weights), base.gates
         )
+
+    def _evaluate(self, data: tuple[Any, ...]) -> Evaluation:
+        named = name_tasks(data)
+        for name in named:
+            self._snapshot().task(name, "; name the data with NAME=PATH")
+        with self._predictor() as predictor:
+            from orchestrator.evaluation.metrics import evaluate
+
+            return evaluate(predictor, named, self._progress)
 
     def _survey(self, named: dict[str, Any], workload: str) -> dict[str, int]:
         survey, sizes = find_workload(workload).survey, {}
@@ -227,7 +248,7 @@ class Ensemble:
         if self._pool is not None:
             yield self._pool
             return
-        begin(self._progress, "joining the cluster" if self._address else "starting Ray")
+        begin(self._progress, "starting Ray" if self._address in (None, "local") else "joining Ray")
         from orchestrator.gating.actors import GatePool
         from orchestrator.runtime.cluster import connected
 

@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from os import PathLike
+from typing import Any, NamedTuple
 
 import torch
 
-from orchestrator.gating.routing import Gates, Score, gate_probabilities
+from orchestrator.gating.arbiter import ARBITERS
+from orchestrator.gating.routing import Gates
 from orchestrator.store.records import Snapshot, Task
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert
@@ -15,6 +17,13 @@ from workloads.batching import batched
 from workloads.errors import ExpertGateError
 
 LOADED_EXPERTS = 32
+
+
+class Decision(NamedTuple):
+    task: str
+    answer: Json
+    probabilities: dict[str, float]
+    known: bool
 
 
 class Experts:
@@ -42,7 +51,7 @@ class Predictor:
         self.workload = experts.workload
         self._gates = gates
         self._experts = experts
-        self._temperature = experts.store.manifest.gates.temperature
+        self._arbiter = ARBITERS[experts.store.manifest.gates.kind](experts.store, snapshot, gates)
 
     def stream(
         self, sources: Iterable[Any], task: str | None = None, reject: bool = True
@@ -61,32 +70,40 @@ class Predictor:
         """Given a task, the gates are skipped."""
         encoding = self.workload.encode(prepared)
         if task is not None:
-            answers = self.consult(encoding, [task] * len(prepared))
-            return [{"known": True, "task": task, **answer} for answer in answers]
-        routes = self.route(encoding)
-        answers = self.consult(encoding, [scores[0].task for scores in routes])
-        return [self._record(*pair, reject) for pair in zip(routes, answers, strict=True)]
+            answers = self.consult(encoding, [[task]] * len(prepared))
+            return [{"known": True, "task": task, **answer[task]} for answer in answers]
+        return [self._record(decision, reject) for decision in self.decide(encoding)]
 
-    def route(self, encoding: Encoding) -> list[list[Score]]:
-        return self._gates.best(self.snapshot.version, encoding.features)
+    def decide(self, encoding: Encoding) -> list[Decision]:
+        features, arbiter = encoding.features, self._arbiter
+        scores = self._gates.best(self.snapshot.version, features)
+        answers = self.consult(encoding, list(map(arbiter.rivals, scores)))
+        known: dict[int, bool] = {}
+        for task, rows in _shares([[few[0].task] for few in scores]).items():
+            known.update(zip(rows, arbiter.known(features[rows], task), strict=True))
 
-    def consult(self, encoding: Encoding, tasks: Sequence[str]) -> list[Json]:
-        """Have each row of the batch answered by the expert named for it."""
-        shares: dict[str, list[int]] = defaultdict(list)
-        for row, task in enumerate(tasks):
-            shares[task].append(row)
-        answers: dict[int, Json] = {}
-        for task, rows in shares.items():
+        decisions = []
+        for row, woken in enumerate(answers):
+            confidences = {task: answer.get("confidence", 1) for task, answer in woken.items()}
+            chances = arbiter.probabilities(features[row], scores[row], confidences)
+            task = max(sorted(woken), key=chances.__getitem__)
+            decisions.append(Decision(task, woken[task], chances, known[row]))
+        return decisions
+
+    def consult(self, encoding: Encoding, tasks: Sequence[Sequence[str]]) -> list[dict[str, Json]]:
+        """Have each row of the batch answered by the experts named for it."""
+        answers: list[dict[str, Json]] = [{} for _ in tasks]
+        for task, rows in _shares(tasks).items():
             share = self._experts[self.snapshot.task(task)].answer(encoding, torch.tensor(rows))
-            answers.update(zip(rows, share, strict=True))
-        return [answers[row] for row in range(len(tasks))]
+            for row, answer in zip(rows, share, strict=True):
+                answers[row][task] = answer
+        return answers
 
-    def _record(self, scores: list[Score], answer: Json, reject: bool) -> Json:
-        probabilities = gate_probabilities(scores, self._temperature)
-        gate = {task: round(p, 4) for task, p in probabilities.items()}
-        nearest = {"task": scores[0].task, **answer}
-        if scores[0].recognised or not reject:
-            return {"known": True, **nearest, "gate": gate}
+    def _record(self, decision: Decision, reject: bool) -> Json:
+        nearest = {"task": decision.task, **decision.answer}
+        if decision.known or not reject:
+            ranked = sorted(decision.probabilities.items(), key=lambda item: -item[1])
+            return {"known": True, **nearest, "gate": {task: round(p, 4) for task, p in ranked}}
         return {"known": False, "task": None, self.workload.answer_key: None, "nearest": nearest}
 
     def _read(self, sources: Iterable[Any]) -> Iterator[tuple[str, Any]]:
@@ -96,10 +113,22 @@ class Predictor:
                 for sample in self.workload.inputs(source):
                     yield sample.name, self._prepare(sample)
             except ExpertGateError as error:
-                yield str(source), error
+                yield (
+                    str(source) if isinstance(source, str | PathLike) else type(source).__name__,
+                    error,
+                )
 
     def _prepare(self, sample: Sample) -> Any:
         try:
             return self.workload.prepare(sample.load())
         except ExpertGateError as error:
             return error
+
+
+def _shares(tasks: Sequence[Sequence[str]]) -> dict[str, list[int]]:
+    """From the tasks of each row to the rows of each task."""
+    shares = defaultdict(list)
+    for row, names in enumerate(tasks):
+        for name in names:
+            shares[name].append(row)
+    return shares

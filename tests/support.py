@@ -11,8 +11,9 @@ import numpy as np
 from PIL import Image
 
 from orchestrator.gating.shard import GateShard
-from orchestrator.learning.algorithm import Learner, LearnOptions
+from orchestrator.learning.algorithm import Learner
 from orchestrator.learning.loop import Loop
+from orchestrator.learning.options import LearnOptions
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
 from workloads.classification.demo import draw_glyph, draw_shape
@@ -66,8 +67,9 @@ def learn_here(root, name, data, **options):
     store = Store(root)
     workload = load_workload(store)
 
-    def train(folder, plan, progress):
-        return workload.train(folder, plan, Loop(progress))
+    def train(folder, plans, progress):
+        [plan] = plans
+        return plan, workload.train(folder, plan, Loop(progress))
 
     learner = Learner(store, workload, GateShard(store.root), train)
     return learner.learn(name, data, LearnOptions(**options))

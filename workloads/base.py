@@ -92,6 +92,25 @@ class Plan:
     """The user named the parent or the method, so validation does not overrule them."""
     depth: int | None = None
     """How much of the shared model the expert owns; None leaves it to the workload."""
+    rate: float | None = None
+    """The peak learning rate; None leaves it to the workload."""
+    distillation: float = 1.0
+    """The weight of LwF's term."""
+
+    @property
+    def open(self) -> bool:
+        """Whether the form of the expert is left wholly to validation."""
+        return self.depth is None and not self.insist
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What a search may put in a plan."""
+
+    depths: Sequence[int | None]
+    rates: Sequence[float]
+    inherited_depth: int | None
+    """The least depth of a child; None if there is no parent, or it has nothing to pass on."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +124,8 @@ class Trained:
     """The method used: the plan's, "finetune", or "head" if nothing shared was tuned."""
     reason: str
     """Why it has this form, in whole sentences."""
+    score: float
+    """On validation data, as `Lesson.validate` gives it."""
     losses: dict[str, float] = field(default_factory=dict)
     """Each loss term's mean over the last epoch."""
 
@@ -121,6 +142,10 @@ class Lesson(Protocol):
 
     @property
     def epochs(self) -> int: ...
+
+    @property
+    def patience(self) -> int:
+        """Give up after this many epochs with no new best score, counting the one at the start."""
 
     @property
     def steps_per_epoch(self) -> int: ...
@@ -151,7 +176,10 @@ class Trainer(Protocol):
 
 class Expert(Protocol):
     def answer(self, encoding: Encoding, rows: Tensor) -> list[Json]:
-        """One answer for each of these rows of the batch."""
+        """One answer for each of these rows of the batch.
+
+        A `confidence` above 0 and up to 1, if there is one, helps to decide between close gates.
+        """
 
 
 @dataclass(frozen=True)
@@ -174,8 +202,6 @@ class Demo:
     settings: Json
     tasks: dict[str, Path]
     """In the order to learn them."""
-    depths: dict[str, int]
-    """Fixed for these tasks, to keep the demo short."""
     example: Path
     """One input, as a file."""
 
@@ -204,8 +230,13 @@ class Workload(Protocol):
     def cache(self, data: Any, folder: Path, advance: Advance) -> GateData:
         """Put all that `train` needs into an empty folder."""
 
+    def check(self, plan: Plan) -> None:
+        """Refuse a plan that cannot be followed."""
+
     def train(self, folder: Path, plan: Plan, trainer: Trainer) -> Trained:
         """Make an expert from what `cache` wrote."""
+
+    def choices(self, parent: SavedExpert | None) -> Choices: ...
 
     def inputs(self, source: Any) -> Iterator[Sample]:
         """The inputs in one thing that a user gave to `predict`; bytes for an HTTP body."""
@@ -217,6 +248,9 @@ class Workload(Protocol):
         """Make one input ready to batch, or raise ExpertGateError. Thread-safe."""
 
     def encode(self, prepared: Sequence[Any]) -> Encoding: ...
+
+    def picture(self, prepared: Any) -> bytes:
+        """A small PNG of one input, for the report."""
 
     def expert(self, saved: SavedExpert) -> Expert: ...
 

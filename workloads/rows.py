@@ -32,6 +32,10 @@ class Rows:
     def __len__(self) -> int:
         return self._path.stat().st_size // self._layout()[2] if self._path.exists() else 0
 
+    @property
+    def width(self) -> int:
+        return self._layout()[0][-1]
+
     def __getitem__(self, indices: Tensor) -> Tensor:
         shape, dtype, row_bytes = self._layout()
         raw = torch.empty(len(indices), row_bytes, dtype=torch.uint8)

@@ -33,13 +33,23 @@ class Settings(BaseModel):
 class GateSettings(Settings):
     """How a workload wants its gates made and read. A store fixes these when it is created."""
 
+    kind: Literal["linear", "sigmoid"] = "linear"
     rank: int = Field(128, ge=1)
     """Units in the autoencoder's code."""
-    shrinkage: float = Field(1.0, gt=0)
-    """A direction with this variance is half reconstructed. Features have mean square 1."""
-    known_quantile: float = Field(0.98, gt=0, le=1)
-    """The share of a task's held-out inputs that its gate recognises."""
-    temperature: float = Field(0.03, gt=0)
-    """Of the softmax over gates, as a fraction of the least error."""
+    temperature: float = Field(1 / 15, gt=0)
+    """Of the softmax over gates. For linear gates, the softmax is over log errors."""
     lwf_threshold: float = 0.0
     """Above this relatedness a child learns by LwF; at or below it, by fine-tuning."""
+
+    # The rest concern linear gates only.
+    shrinkage: float = Field(1.0, gt=0)
+    """A direction with this variance is half reconstructed. Features have mean square 1."""
+    joints: tuple[int, ...] = ()
+    """Where the features divide into parts, which weigh alike in calling an input unknown."""
+    known_quantile: float = Field(0.97, gt=0, le=1)
+    """The share of a task's held-out inputs that its gate recognises."""
+    wake_margin: float = Field(0.3, ge=0)
+    """An expert is woken if its gate's error is within this fraction of the least."""
+
+
+PAPER_GATES = GateSettings(kind="sigmoid", rank=100, temperature=2, lwf_threshold=0.85)

@@ -2,7 +2,9 @@
 
 import json as jsonlib
 import shlex
+import shutil
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from rich.table import Table
 
 from workloads.base import Json
 
+NAMED_CLASSES = 10
 METHODS = {"lwf": "Learning without Forgetting", "finetune": "fine-tuning", "head": "a head only"}
 
 
@@ -25,6 +28,11 @@ def fail(message: str) -> None:
         print(" ", _plain(line), file=sys.stderr)
 
 
+def failed_input(record: Json) -> None:
+    name, error = record["input"], record["error"]
+    fail(error if error.startswith(name) else f"{name}: {error}")
+
+
 def created(store: Json) -> None:
     _say(f"Created a {store['workload']} store at {store['store']}.")
     _say("Next: expertgate learn DATA")
@@ -33,7 +41,19 @@ def created(store: Json) -> None:
 def learned(task: Json) -> None:
     parent = f"parent {task['parent']}" if task["parent"] else "no parent"
     _say(f"Learned {task['name']}: {parent}, {METHODS.get(task['transfer'], task['transfer'])}.")
-    _say(f"  {task['reason']}")
+    if classes := task.get("classes"):
+        names = ", ".join(classes[:NAMED_CLASSES] + ["..."] * (len(classes) > NAMED_CLASSES))
+        _explain(f"{task['samples']} samples in {len(classes)} classes: {names}")
+    _explain(task["reason"])
+
+
+def warnings(task: Json) -> None:
+    for old, share in task["takes_from"].items():
+        message = (
+            f"Warning: {task['name']} is likely to take about {share:.0%} of the inputs of {old}. "
+            "Measure it with `evaluate`. Callers that know the task can name it with --task."
+        )
+        print(_plain(message), file=sys.stderr)
 
 
 def prediction(record: Json) -> None:
@@ -61,6 +81,10 @@ def tasks(described: list[Json]) -> None:
     _table(keys, ([_cell(task[key]) for key in keys] for task in described))
 
 
+def reported(files: Json) -> None:
+    _say(f"Wrote {files['report']}. Open it in a browser.")
+
+
 def serving(server: Json) -> None:
     _say(f"Serving at {server['url']}. Ctrl-C stops it.")
     _say(f"  curl --data-binary @FILE {server['url']}/predict")
@@ -77,6 +101,7 @@ def _demo_files(files: Json) -> None:
     _say(f"The store is in {store}, and its data in {data}. Try next:")
     _say(f"  expertgate tasks --store {store}")
     _say(f"  expertgate predict {example} --store {store}")
+    _say(f"  expertgate report {data}/* --store {store}")
     _say(f"  expertgate learn YOUR_CLASS_FOLDERS --store {store}")
     _say(f"  expertgate serve --store {store}")
     _say(f"  curl --data-binary @{example} http://127.0.0.1:8000/predict")
@@ -108,6 +133,11 @@ def _cell(value: Any) -> str:
 
 def _say(line: str) -> None:
     print(_plain(line), flush=True)
+
+
+def _explain(text: str) -> None:
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    print(textwrap.indent(textwrap.fill(_plain(text), width - 2), "  "), flush=True)
 
 
 def _plain(text: str) -> str:

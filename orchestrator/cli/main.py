@@ -93,15 +93,20 @@ def init(
         str | None,
         Option(metavar="NAME", help="A timm name, or torchvision:NAME. Default: DINOv2 ViT-S/14."),
     ] = None,
-    image_size: Annotated[int | None, Option(metavar="N", help="In pixels. Default: 224.")] = None,
+    image_size: Annotated[
+        int | None, Option(min=28, max=1024, metavar="N", help="In pixels. Default: 224.")
+    ] = None,
     weights: Annotated[
         Path | None, Option(metavar="FILE", help="The backbone's weights, in place of a download.")
+    ] = None,
+    preset: Annotated[
+        str | None, Option(metavar="paper", help="Use the method as it was published.")
     ] = None,
     store: StorePath = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> None:
     """Create a store. Optional: `learn` creates one with the defaults."""
-    options = {"backbone": backbone, "image_size": image_size, "weights": weights}
+    options = {"backbone": backbone, "image_size": image_size, "weights": weights, "preset": preset}
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     with Status() as status:
         ensemble = Ensemble.create(store, workload=workload, progress=status, **given)
@@ -123,6 +128,9 @@ def learn(
     transfer: Annotated[
         Literal["auto", "lwf", "finetune"], Option(help="auto decides by relatedness.")
     ] = "auto",
+    tune: Annotated[
+        int, Option(min=1, metavar="N", help="Try N ways to train with Ray Tune; keep the best.")
+    ] = 1,
     store: StorePath = DEFAULT_STORE,
     address: Address = None,
     gate_actors: GateActors = None,
@@ -131,9 +139,12 @@ def learn(
     """Learn each DATA as a task, in order."""
     with Status() as status:
         ensemble = Ensemble(store, address=address, gate_actors=gate_actors, progress=status)
-        for task in ensemble.iter_learn(*data, depth=depth, parent=parent, transfer=transfer):
+        for task in ensemble.iter_learn(
+            *data, depth=depth, parent=parent, transfer=transfer, tune=tune
+        ):
             with status.paused():
                 (display.json if as_json else display.learned)(task)
+                display.warnings(task)
 
 
 @app.command()
@@ -165,7 +176,7 @@ def predict(
             failed |= "error" in record
             if "error" in record and (output or not as_json):
                 with status.paused():
-                    display.fail(f"{record['input']}: {record['error']}")
+                    display.failed_input(record)
             yield record
 
     with Status(shown=output is not None) as status:
@@ -196,6 +207,25 @@ def evaluate(
         )
         metrics = ensemble.evaluate(*data)
     (display.json if as_json else display.evaluation)(metrics)
+
+
+@app.command()
+def report(
+    data: Annotated[list[str] | None, Argument(help="Test data, as for `evaluate`.")] = None,
+    output: Annotated[Path, Option(metavar="FILE.html")] = Path("report.html"),
+    store: StorePath = DEFAULT_STORE,
+    at: At = None,
+    address: Address = None,
+    gate_actors: GateActors = None,
+    as_json: AsJson = False,
+) -> None:
+    """Draw the ensemble in one HTML file: parents, relatedness and, given data, its accuracy."""
+    with Status() as status:
+        ensemble = Ensemble.open(
+            store, at=at, address=address, gate_actors=gate_actors, progress=status
+        )
+        written = ensemble.report(*data or (), output=output)
+    (display.json if as_json else display.reported)({"report": str(written)})
 
 
 @app.command()

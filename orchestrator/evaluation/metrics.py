@@ -1,45 +1,83 @@
-"""Routes every test sample on its own, with no task name, and averages the outcomes."""
+"""Routes every test sample on its own, with no task name, and tallies the outcomes."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from orchestrator.data import concerning
 from orchestrator.prediction import Predictor
 from orchestrator.progress import Progress, begin
-from workloads.base import Json, Outcome, Sample
+from workloads.base import Encoding, Json, Outcome, Sample
 from workloads.batching import batched
 from workloads.errors import ExpertGateError
 
-
-def evaluate(predictor: Predictor, data: Mapping[str, Any], progress: Progress) -> Json:
-    """Metrics for each task, and at the top level their mean over tasks."""
-    tasks = {}
-    for name, source in data.items():
-        with concerning(name):
-            tasks[name] = _mean(_measure(predictor, name, source, progress))
-    return {**_mean(tasks.values()), "tasks": tasks}
+STRAYS_PER_TASK = 4
 
 
-def _measure(
-    predictor: Predictor, task: str, source: Any, progress: Progress
-) -> Iterator[dict[str, float]]:
-    workload = predictor.workload
-    advance = begin(progress, f"{task}: evaluating")
-    for batch in batched(workload.tests(source, predictor.snapshot.task(task).details)):
-        encoding = workload.encode([_prepare(predictor, sample) for sample in batch])
-        routes = [scores[0] for scores in predictor.route(encoding)]
-        answers = predictor.consult(encoding, [route.task for route in routes])
-        astray = any(route.task != task for route in routes)
-        oracles = predictor.consult(encoding, [task] * len(batch)) if astray else answers
-        for sample, route, answer, oracle in zip(batch, routes, answers, oracles, strict=True):
-            right_task = route.task == task
-            outcome = Outcome(
-                sample.truth, answer, answer if right_task else oracle, right_task, route.recognised
-            )
-            gating = {"routing_accuracy": right_task, "rejected": not outcome.known}
-            yield {**workload.measure(outcome), **gating}
-        advance(len(batch))
+class Stray(NamedTuple):
+    """A misrouted input."""
+
+    name: str
+    task: str
+    taken_by: str
+    picture: bytes
+
+
+class Evaluation:
+    def __init__(self) -> None:
+        self._totals: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        self._routes: dict[str, Counter[str]] = defaultdict(Counter)
+        self.strays: list[Stray] = []
+
+    def add(
+        self, predictor: Predictor, task: str, encoding: Encoding, truths: Sequence[Any]
+    ) -> list[str]:
+        """Tally a batch of one task's samples, and give the task that each was sent to."""
+        decisions = predictor.decide(encoding)
+        oracles = predictor.consult(encoding, [[] if d.task == task else [task] for d in decisions])
+        for truth, (route, answer, _, known), oracle in zip(
+            truths, decisions, oracles, strict=True
+        ):
+            outcome = Outcome(truth, answer, oracle.get(task, answer), route == task, known)
+            gating = {"routing_accuracy": route == task, "rejected": not known}
+            for metric, value in {**predictor.workload.measure(outcome), **gating}.items():
+                self._totals[task][metric] += value
+            self._routes[task][route] += 1
+        return [decision.task for decision in decisions]
+
+    def metrics(self) -> Json:
+        """For each task, and at the top level their mean over tasks."""
+        tasks = {task: self._per_sample(task, totals) for task, totals in self._totals.items()}
+        names = next(iter(tasks.values()))
+        means = {name: sum(own[name] for own in tasks.values()) / len(tasks) for name in names}
+        return {**means, "tasks": tasks}
+
+    def confusion(self) -> dict[str, dict[str, float]]:
+        """For each task, the share of its samples that went to each."""
+        return {task: self._per_sample(task, routes) for task, routes in self._routes.items()}
+
+    def _per_sample(self, task: str, totals: Mapping[str, float]) -> dict[str, float]:
+        return {key: total / self._routes[task].total() for key, total in totals.items()}
+
+
+def evaluate(predictor: Predictor, data: Mapping[str, Any], progress: Progress) -> Evaluation:
+    evaluation, workload = Evaluation(), predictor.workload
+    for task, source in data.items():
+        advance = begin(progress, f"{task}: evaluating")
+        strays: list[Stray] = []
+        with concerning(task):
+            for batch in batched(workload.tests(source, predictor.snapshot.task(task).details)):
+                prepared = [_prepare(predictor, sample) for sample in batch]
+                truths = [sample.truth for sample in batch]
+                routes = evaluation.add(predictor, task, workload.encode(prepared), truths)
+                for sample, item, route in zip(batch, prepared, routes, strict=True):
+                    if route != task and len(strays) < STRAYS_PER_TASK:
+                        strays.append(Stray(sample.name, task, route, workload.picture(item)))
+                advance(len(batch))
+            if task not in evaluation.confusion():
+                raise ExpertGateError("There are no test samples. Add some.")
+        evaluation.strays += strays
+    return evaluation
 
 
 def _prepare(predictor: Predictor, sample: Sample) -> Any:
@@ -47,15 +85,3 @@ def _prepare(predictor: Predictor, sample: Sample) -> Any:
         return predictor.workload.prepare(sample.load())
     except ExpertGateError as error:
         raise ExpertGateError(f"{sample.name}: {error}") from None
-
-
-def _mean(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    totals: dict[str, float] = defaultdict(float)
-    count = 0
-    for row in rows:
-        count += 1
-        for metric, value in row.items():
-            totals[metric] += value
-    if not count:
-        raise ExpertGateError("There are no test samples. Add some.")
-    return {metric: total / count for metric, total in totals.items()}

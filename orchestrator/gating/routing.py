@@ -1,7 +1,7 @@
 """The paper's formulas on reconstruction errors, and the gather half of scatter-gather."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple, Protocol
 
@@ -10,7 +10,6 @@ from torch import Tensor
 from orchestrator.store.records import Version
 
 BEST_FEW = 5
-TINY = 1e-6
 
 
 class Score(NamedTuple):
@@ -18,7 +17,6 @@ class Score(NamedTuple):
 
     error: float
     task: str
-    recognised: bool
 
 
 class Gates(Protocol):
@@ -36,13 +34,13 @@ def gather(shards: Iterable[Sequence[Sequence[Score]]]) -> list[list[Score]]:
     return [sorted(chain(*scores))[:BEST_FEW] for scores in zip(*shards, strict=True)]
 
 
-def gate_probabilities(scores: Sequence[Score], temperature: float) -> dict[str, float]:
-    """p_i = exp(-er_i / t) / Σ_j exp(-er_j / t), with t in units of the least error."""
-    least = min(scores).error
-    odds = {s.task: math.exp((least - s.error) / (temperature * least + TINY)) for s in scores}
+def gate_probabilities(errors: Mapping[str, float], temperature: float) -> dict[str, float]:
+    """p_i = exp(-er_i / t) / Σ_j exp(-er_j / t)"""
+    least = min(errors.values())
+    odds = {task: math.exp((least - error) / temperature) for task, error in errors.items()}
     return {task: value / sum(odds.values()) for task, value in odds.items()}
 
 
 def relatedness(own_error: float, other_error: float) -> float:
     """Rel(k, a) = 1 - (Er_a - Er_k) / Er_k, from mean errors on the validation data of k."""
-    return 1 - (other_error - own_error) / (own_error + TINY)
+    return 1 - (other_error - own_error) / own_error

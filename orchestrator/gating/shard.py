@@ -6,11 +6,12 @@ from pathlib import Path
 
 from torch import Tensor
 
-from orchestrator.gating.gate import Gate, GateStack
+from orchestrator.gating.gate import KINDS, GateStack
 from orchestrator.gating.routing import BEST_FEW, Score
 from orchestrator.store.records import Version
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
+from workloads.base import Weights
 from workloads.errors import ExpertGateError
 from workloads.hardware import best_device
 
@@ -18,7 +19,6 @@ from workloads.hardware import best_device
 @dataclass(frozen=True)
 class _Holding:
     tasks: list[str]
-    thresholds: list[float]
     stack: GateStack
 
 
@@ -30,7 +30,7 @@ class GateShard:
 
     def __init__(self, root: Path, index: int = 0, count: int = 1) -> None:
         self._root, self._index, self._count = root, index, count
-        self._gates: dict[str, Gate] = {}
+        self._gates: dict[str, Weights] = {}
         # Two, so that callers on either side of a commit do not evict each other.
         self._holding = lru_cache(maxsize=2)(self._hold)
 
@@ -43,8 +43,7 @@ class GateShard:
         few = held.stack.errors(features).topk(min(BEST_FEW, len(held.tasks)), largest=False)
         return [
             sorted(
-                Score(error, held.tasks[gate], error <= held.thresholds[gate])
-                for error, gate in zip(errors, gates, strict=True)
+                Score(error, held.tasks[gate]) for error, gate in zip(errors, gates, strict=True)
             )
             for errors, gates in zip(few.values.tolist(), few.indices.tolist(), strict=True)
         ]
@@ -66,11 +65,10 @@ class GateShard:
             )
         mine = list(snapshot.tasks.values())[self._index :: self._count]
         self._gates = {
-            task.gate: self._gates.get(task.gate) or Gate(**load_weights(store, task.gate))
-            for task in mine
+            task.gate: self._gates.get(task.gate) or load_weights(store, task.gate) for task in mine
         }
         if not mine:
             return None
         gates = [self._gates[task.gate] for task in mine]
-        thresholds = [float(gate.threshold) for gate in gates]
-        return _Holding([task.name for task in mine], thresholds, GateStack(gates, best_device()))
+        stack = KINDS[store.manifest.gates.kind](gates, best_device())
+        return _Holding([task.name for task in mine], stack)

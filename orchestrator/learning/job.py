@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from ray.train.v2.api.exceptions import TrainingFailedError
 from ray.util.queue import Queue
 
 from orchestrator.learning.loop import Loop
+from orchestrator.learning.search import search
 from orchestrator.progress import Progress, begin
 from orchestrator.runtime.cluster import worker_resources
 from orchestrator.store.store import Store
@@ -25,14 +26,20 @@ from workloads.errors import ExpertGateError, first_line
 
 
 class TrainJobs:
-    """A `Train` for one store, which runs each expert in a TorchTrainer of its own."""
+    """A `Train` for one store. Ray Tune picks among plans, and a TorchTrainer runs the one."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
         self._resources = worker_resources()
         self._steps = Queue(actor_options={"num_cpus": 0})
 
-    def __call__(self, folder: Path, plan: Plan, progress: Progress) -> Trained:
+    def __call__(
+        self, folder: Path, plans: Sequence[Plan], progress: Progress
+    ) -> tuple[Plan, Trained]:
+        plan = plans[search(self._root, folder, plans, progress) if len(plans) > 1 else 0]
+        return plan, self._train(folder, plan, progress)
+
+    def _train(self, folder: Path, plan: Plan, progress: Progress) -> Trained:
         begin(progress, "starting Ray Train")
         trainer: Any = _Trainer(  # Ray annotates Train V1, but runs V2
             _work,  # type: ignore[arg-type]

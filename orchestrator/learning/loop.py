@@ -3,6 +3,7 @@
 import copy
 import math
 from collections import defaultdict
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -27,8 +28,13 @@ def one_cycle(step: int, steps: int) -> float:
 class Loop:
     """A `Trainer`: AdamW over one cycle, keeping the epoch that validates best."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(
+        self,
+        progress: Progress,
+        on_epoch: Callable[[float], None] = lambda _: None,
+    ) -> None:
         self._progress = progress
+        self._on_epoch = on_epoch
 
     def fit(self, lesson: Lesson) -> Fit:
         objective = lesson.objective
@@ -39,6 +45,7 @@ class Loop:
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: one_cycle(step, steps))
         advance = begin(self._progress, lesson.title, steps)
         best, best_state = None, {}
+        record, record_epoch = lesson.validate(), -1
 
         for epoch in range(lesson.epochs):
             losses: dict[str, float] = defaultdict(float)
@@ -54,9 +61,13 @@ class Loop:
                 advance(1)
             if not math.isfinite(sum(losses.values())):
                 break
-            score = lesson.validate()
+            self._on_epoch(score := lesson.validate())
             if best is None or score > best.score:
                 best, best_state = Fit(score, dict(losses)), copy.deepcopy(objective.state_dict())
+            if score > record:
+                record, record_epoch = score, epoch
+            if epoch - record_epoch >= lesson.patience:
+                break
 
         if best is None:
             raise ExpertGateError("Training diverged in its first epoch. Try a smaller --depth.")

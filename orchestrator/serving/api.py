@@ -41,6 +41,8 @@ def build_api(
         uploads = await _uploads(size_limited(request))
         records = await asyncio.gather(*(record(*upload) for upload in uploads))
         failed = all("error" in record for record in records)
+        if failed and "urlencoded" in request.headers.get("content-type", ""):
+            records[0]["error"] += " With curl, send a file as --data-binary @FILE."
         return JSONResponse(records if len(records) > 1 else records[0], 400 if failed else 200)
 
     @guarded.get("/tasks")

@@ -31,9 +31,10 @@ class Task(Settings):
     name: str
     gate: Digest
     expert: Digest
-    related: str | None
-    """The old task whose gate best reconstructed this one's validation data."""
-    relatedness: float | None
+    relatives: dict[str, float]
+    """Its relatedness to the most related of the older tasks, in falling order."""
+    takes_from: dict[str, float]
+    """Older tasks whose inputs its gate is likely to take, with the share of them."""
     parent: str | None
     """The task whose expert's weights were inherited."""
     transfer: str
@@ -43,7 +44,11 @@ class Task(Settings):
     """The workload's own description of the expert."""
 
     def describe(self) -> Json:
-        return self.model_dump(exclude={"gate", "expert", "details"}) | self.details
+        related, relatedness = next(iter(self.relatives.items()), (None, None))
+        own = self.model_dump(exclude={"name", "gate", "expert", "relatives", "details"})
+        return (
+            {"name": self.name, "related": related, "relatedness": relatedness} | own | self.details
+        )
 
 
 class Change(Settings):
@@ -68,10 +73,11 @@ class Snapshot:
     version: Version
     tasks: Mapping[str, Task]
 
-    def task(self, name: str) -> Task:
+    def task(self, name: str, hint: str = "") -> Task:
         if name not in self.tasks:
             raise ExpertGateError(
-                f"The store has no task named {name!r}. `expertgate tasks` lists those that it has."
+                f"The store has no task named {name!r}. "
+                f"`expertgate tasks` lists those that it has{hint}."
             )
         return self.tasks[name]
 

@@ -9,5 +9,5 @@ def test_the_demo_learns_evaluates_serves_and_leaves_a_store(cluster, tmp_path):
     *learned, evaluation, answer, files = (next(iter(stage.values())) for stage in stages)
     assert [task["parent"] for task in learned] == [None, None, "handwritten"]
     assert evaluation["accuracy"] > 0.8
-    assert (answer["task"], answer["label"]) == ("handwritten", "7")
+    assert (answer["task"], answer["label"]) == ("handwritten", "0")
     assert json_lines(run("tasks", "--json", "--store", files["store"], cwd=tmp_path)) == [learned]

@@ -5,8 +5,9 @@ import torch
 from PIL import Image
 
 from orchestrator import Ensemble, ExpertGateError
-from tests.support import encoded, glyphs, shapes, stripes
+from tests.support import encoded, glyphs, learn_here, shapes, stripes
 from workloads.classification.backbone import Backbone
+from workloads.classification.expert import Classifier
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +39,24 @@ def test_a_batch_passes_through_the_backbone_once(ensemble, mixed, monkeypatch):
     assert passes == [len(mixed)]
 
 
+def test_a_clear_input_wakes_one_expert_and_a_contested_one_its_rivals(learned_copy, monkeypatch):
+    learn_here(learned_copy, "twin", shapes(30, seed=3), depth=0)
+    woken, answer = [], Classifier.answer
+    monkeypatch.setattr(
+        Classifier, "answer", lambda self, *a: woken.append(self) or answer(self, *a)
+    )
+    ensemble = Ensemble.open(learned_copy)
+    [clear] = ensemble.predict(stripes(1)[0][0])
+    assert (len(woken), clear["gate"]["stripes"]) == (1, pytest.approx(1, abs=0.01))
+    woken.clear()
+    contested = ensemble.predict(shapes(10, seed=4), reject=False)
+    assert [expert.classes for expert in woken] == [["circle", "triangle"]] * 2
+    assert {record["task"] for record in contested} == {"shapes", "twin"}
+    for record in contested:
+        assert max(record["gate"], key=record["gate"].get) == record["task"]
+        assert sum(record["gate"].values()) == pytest.approx(1, abs=1e-3)
+
+
 def test_a_strange_image_is_unknown_unless_told_otherwise(ensemble):
     noise = torch.randint(256, (48, 48, 3), generator=torch.Generator().manual_seed(0))
     image = Image.fromarray(noise.byte().numpy())
@@ -59,6 +78,11 @@ def test_a_bad_input_fails_alone_and_keeps_its_place(ensemble, tmp_path):
     assert [record.get("task") for record in records] == ["shapes", None, None, "shapes"]
     assert "truncated" in records[1]["error"]
     assert "does not exist" in records[2]["error"]
+
+
+def test_a_tensor_is_refused_once_not_row_by_row(ensemble):
+    [record] = ensemble.predict(torch.zeros(3, 8, 8))
+    assert "PIL images" in record["error"]
 
 
 def test_an_old_version_knows_only_its_own_tasks(learned):

@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +28,7 @@ class BackboneOptions(Settings):
     """Every image is squeezed into a square of this side."""
     weights: Path | None = None
     """A local file to use in place of the published weights."""
+    preset: Literal["default", "paper"] = "default"
 
 
 class BackboneSettings(Settings):
@@ -40,6 +42,7 @@ class BackboneSettings(Settings):
     """Whether the model is cut into blocks, or is one."""
     prefix_tokens: int
     """Class and register tokens ahead of the patches."""
+    preset: Literal["default", "paper"]
 
 
 def fetch_backbone(options: BackboneOptions) -> tuple[BackboneSettings, Weights]:
@@ -70,6 +73,7 @@ def fetch_backbone(options: BackboneOptions) -> tuple[BackboneSettings, Weights]
         mean=mean,
         std=std,
         chained=chained,
+        preset=options.preset,
         prefix_tokens=getattr(model, "num_prefix_tokens", int(has_class_token)),
     )
     return settings, blocks.state_dict()
@@ -144,11 +148,25 @@ class Backbone:
         return activations
 
     def gate_features(self, activations: list[Tensor]) -> Tensor:
-        """What the image shows, from the last block, and how it looks, from an early one."""
+        if self.settings.preset == "paper":  # the last convolution's output, standardised
+            maps = [x for x in activations if x.ndim > 2]
+            return _standardise(pool(maps[-1], self.settings.prefix_tokens)[0])
+        return join(self._views(activations))
+
+    def content_width(self) -> int:
+        """How many of the gate features tell what an image shows; the rest tell how it looks."""
+        side = self.settings.image_size
+        *content, _ = self._views(self.run(torch.zeros(1, 3, side, side, device=self.device)))
+        return sum(view.shape[1] for view in content)
+
+    def _views(self, activations: list[Tensor]) -> list[Tensor]:
+        """Summaries from the last block, and from three quarters and a quarter of the way up."""
         prefix = self.settings.prefix_tokens
-        content = pool(activations[-1], prefix)[0]
-        look = pool(activations[1 + len(self) // 4], prefix)[-1]
-        return join([content, F.layer_norm(look, look.shape[1:])])
+        lower = [activations[1 + quarters * len(self) // 4] for quarters in (3, 1)]
+        return [
+            pool(activations[-1], prefix)[0],
+            *(_standardise(pool(x, prefix)[-1]) for x in lower),
+        ]
 
     def head_features(self, last: Tensor) -> Tensor:
         """What a head reads, from the output of the backbone's last block or an expert's."""
@@ -172,3 +190,7 @@ def join(parts: list[Tensor]) -> Tensor:
     joined = torch.cat([F.normalize(part, dim=1) for part in parts], 1)
     scale: float = (joined.shape[1] / len(parts)) ** 0.5
     return joined * scale
+
+
+def _standardise(summary: Tensor) -> Tensor:
+    return F.layer_norm(summary, summary.shape[1:])

@@ -3,11 +3,12 @@
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from workloads.base import VALIDATION_ONLY, Advance, validation_mask
@@ -56,11 +57,18 @@ class TaskCache:
         return cls(folder)
 
     def activations(self, backbone: Backbone, depth: int) -> Rows:
-        """What an expert of this depth receives for each image. Made when first asked for."""
-        rows = Rows(self.folder / f"activations-{depth}")
-        for start in range(len(rows), len(self.labels), BATCH_SIZE):
-            indices = torch.arange(start, min(start + BATCH_SIZE, len(self.labels)))
-            rows.append(backbone.run(backbone.normalise(self.pixels[indices]), depth)[-1])
+        """What an expert of this depth receives for each image."""
+        return self.derived(
+            f"activations-{depth}",
+            lambda rows: backbone.run(backbone.normalise(self.pixels[rows]), depth)[-1],
+        )
+
+    def derived(self, name: str, compute: Callable[[Tensor], Tensor]) -> Rows:
+        """A row for each image, computed when first asked for. A search's trials share them."""
+        rows = Rows(self.folder / name)
+        with FileLock(self.folder / f"{name}.lock"):
+            for start in range(len(rows), len(self.labels), BATCH_SIZE):
+                rows.append(compute(torch.arange(start, min(start + BATCH_SIZE, len(self.labels)))))
         return rows
 
     def class_weights(self, mask: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ from workloads.base import Demo
 
 SIDE = 56
 PER_CLASS = 30
-DEPTHS = {"shapes": 0, "handwritten": 4, "display": 4}
 SHAPES = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 40}
 
 Labelled = tuple[Image.Image, str]
@@ -21,7 +20,7 @@ def write_demo(folder: Path) -> Demo:
     rng = random.Random(0)
     tasks = {
         "shapes": _draw(draw_shape, SHAPES, rng),
-        "handwritten": _handwritten_digits(),
+        "handwritten": _handwritten_digits(rng),
         "display": _draw(draw_glyph, "0123456789", rng),
     }
     for name, images in tasks.items():
@@ -30,8 +29,8 @@ def write_demo(folder: Path) -> Demo:
             path = folder / name / split / label / f"{number % PER_CLASS}.png"
             path.parent.mkdir(parents=True, exist_ok=True)
             image.save(path)
-    example = folder / "handwritten" / "test" / "7" / f"{PER_CLASS - 1}.png"
-    return Demo({"image_size": SIDE}, {name: folder / name for name in tasks}, DEPTHS, example)
+    example = folder / "handwritten" / "test" / "0" / f"{PER_CLASS - 1}.png"
+    return Demo({"image_size": SIDE}, {name: folder / name for name in tasks}, example)
 
 
 def draw_shape(name: str, rng: random.Random) -> Image.Image:
@@ -65,11 +64,11 @@ def _draw(
     return ((draw(name, rng), name) for name in classes for _ in range(PER_CLASS))
 
 
-def _handwritten_digits() -> Iterator[Labelled]:
+def _handwritten_digits(rng: random.Random) -> Iterator[Labelled]:
     """Alpaydin and Kaynak's Optical Recognition of Handwritten Digits, at 8 x 8 pixels."""
     from sklearn.datasets import load_digits  # slow to import, and wanted only here
 
     digits = load_digits()
     for digit in range(10):
-        for ink in digits.images[digits.target == digit][:PER_CLASS]:
+        for ink in rng.sample(list(digits.images[digits.target == digit]), PER_CLASS):
             yield Image.fromarray((ink * 255 / 16).astype("uint8")), str(digit)

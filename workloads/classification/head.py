@@ -23,6 +23,10 @@ class Verdict:
     log_loss: float
     """At that temperature."""
 
+    @property
+    def score(self) -> float:
+        return self.accuracy - 1e-6 * self.log_loss  # the loss only breaks ties
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -44,7 +48,7 @@ def probe(features: Rows, cache: TaskCache) -> Probe:
 
 
 def fit_head(features: Rows, cache: TaskCache, mask: Tensor, penalty: float) -> nn.Linear:
-    head = nn.Linear(features[torch.tensor([0])].shape[1], len(cache.classes))
+    head = nn.Linear(features.width, len(cache.classes))
     nn.init.zeros_(head.weight)
     nn.init.zeros_(head.bias)
     weights = cache.class_weights(mask) / mask.sum()

@@ -40,6 +40,13 @@ def to_pixels(source: Path | bytes | Image.Image, size: int) -> Tensor:
         ) from None
 
 
+def to_png(pixels: Tensor, side: int = 112) -> bytes:
+    image = Image.fromarray(pixels.numpy())
+    image.thumbnail((side, side))
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
 def _square(image: Image.Image, size: int) -> Tensor:
     if image.width * image.height > MAX_PIXELS:
         raise ExpertGateError(TOO_LARGE)

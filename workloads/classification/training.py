@@ -1,14 +1,15 @@
 """Decides, on validation data, what form a new expert takes, and trains it."""
 
+import hashlib
+
 import torch
 
-from workloads.base import VALIDATION_ONLY, Plan, SavedExpert, Trained, Trainer
-from workloads.batching import BATCH_SIZE
+from workloads.base import VALIDATION_ONLY, Choices, Plan, SavedExpert, Trained, Trainer
 from workloads.classification.backbone import Backbone
 from workloads.classification.cache import TaskCache
 from workloads.classification.expert import Classifier
 from workloads.classification.head import Probe, Verdict, calibrate, fit_head, probe
-from workloads.classification.tuning import Tuning
+from workloads.classification.tuning import RATE, Tuning
 from workloads.errors import ExpertGateError
 from workloads.rows import Rows
 
@@ -16,16 +17,16 @@ GOOD_ENOUGH = 0.9
 """A head that validates this well leaves too little for tuning to win."""
 TUNED_SHARE = 0.7
 """Of the backbone's blocks."""
+SEARCHED_SHARES = (0.15, 0.45, TUNED_SHARE, 1.0)
 
 
 def train_expert(backbone: Backbone, cache: TaskCache, plan: Plan, trainer: Trainer) -> Trained:
-    _check(plan, backbone)
+    check_plan(plan, backbone)
     plain = probe(cache.head_features, cache)
-    free = plan.depth is None and not plan.insist
     story = f"A head on the frozen backbone validates at {plain.verdict.accuracy:.1%}"
     if plan.depth == 0:
-        return _head_only(backbone, cache, plain, f"{story}, and depth 0 was asked for.")
-    if free and plain.verdict.accuracy >= GOOD_ENOUGH:
+        return _head_only(backbone, cache, plain, f"{story}, and the depth is fixed at 0.")
+    if plan.open and plain.verdict.accuracy >= GOOD_ENOUGH:
         return _head_only(backbone, cache, plain, f"{story}, which leaves little to tune.")
 
     parent, start, aside = _choose_start(backbone, cache, plan, plain)
@@ -34,18 +35,24 @@ def train_expert(backbone: Backbone, cache: TaskCache, plan: Plan, trainer: Trai
     expert = Classifier(backbone, blocks, start.head, cache.classes)
     transfer = plan.transfer if parent else "finetune"
     teacher = Classifier.load(backbone, parent, depth) if parent and transfer == "lwf" else None
-    tuning = Tuning(expert, cache, teacher)
+    tuning = Tuning(expert, cache, teacher, plan)
     fit = trainer.fit(tuning)
     tuned = tuning.verdict()
 
     story += f"{aside}. Tuning {depth} of {len(backbone)} blocks gives {tuned.accuracy:.1%}"
-    if free and tuned.accuracy <= plain.verdict.accuracy:
+    if plan.open and tuned.accuracy <= plain.verdict.accuracy:
         return _head_only(backbone, cache, plain, f"{story}, so the head is kept.")
     calibrate(expert.head, tuned.temperature)
-    return Trained(_save(expert, cache, tuned), bool(parent), transfer, f"{story}.", fit.losses)
+    saved = _save(expert, cache, tuned)
+    return Trained(saved, bool(parent), transfer, f"{story}.", tuned.score, fit.losses)
 
 
-def _check(plan: Plan, backbone: Backbone) -> None:
+def search_choices(backbone: Backbone, parent: SavedExpert | None) -> Choices:
+    depths = sorted({max(1, round(share * len(backbone))) for share in SEARCHED_SHARES})
+    return Choices(depths, [RATE * factor for factor in (0.4, 1, 2.5)], _depth(parent) or None)
+
+
+def check_plan(plan: Plan, backbone: Backbone) -> None:
     if plan.depth is not None and plan.depth > len(backbone):
         raise ExpertGateError(
             f"The backbone has {len(backbone)} blocks. Give a --depth from 0 to {len(backbone)}."
@@ -84,10 +91,8 @@ def _choose_start(
 @torch.no_grad()
 def _features(expert: Classifier, cache: TaskCache) -> Rows:
     activations = cache.activations(expert.backbone, expert.depth)
-    features = Rows(cache.folder / "parent-features")
-    for rows in torch.arange(len(features), len(activations)).split(BATCH_SIZE):
-        features.append(expert.features(activations[rows]))
-    return features
+    owner = hashlib.sha256(expert.head.weight.cpu().numpy().tobytes()).hexdigest()
+    return cache.derived(f"features-{owner}", lambda rows: expert.features(activations[rows]))
 
 
 def _head_only(backbone: Backbone, cache: TaskCache, plain: Probe, reason: str) -> Trained:
@@ -95,7 +100,7 @@ def _head_only(backbone: Backbone, cache: TaskCache, plain: Probe, reason: str) 
     head = fit_head(cache.head_features, cache, cache.folds != VALIDATION_ONLY, plain.penalty)
     calibrate(head, plain.verdict.temperature)
     expert = Classifier(backbone, backbone.top(0), head, cache.classes)
-    return Trained(_save(expert, cache, plain.verdict), False, "head", reason)
+    return Trained(_save(expert, cache, plain.verdict), False, "head", reason, plain.verdict.score)
 
 
 def _save(expert: Classifier, cache: TaskCache, verdict: Verdict) -> SavedExpert:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from workloads.base import Plan
 from workloads.batching import BATCH_SIZE
 from workloads.classification.cache import TaskCache
 from workloads.classification.expert import Classifier
@@ -16,8 +17,9 @@ from workloads.classification.head import Verdict, judge
 
 BATCH = 16
 EPOCHS = 8
+PATIENCE = 5
 RATE = 5e-5
-HEAD_RATE = 3 * RATE
+HEAD_RATE_FACTOR = 3
 LABEL_SMOOTHING = 0.1
 DISTILLATION_TEMPERATURE = 2.0
 LEAST_CROP = 0.75
@@ -48,8 +50,11 @@ def random_crops(images: Tensor, generator: torch.Generator) -> Tensor:
 class Objective(nn.Module):
     """The new task's loss. Given a teacher, its head stays on and is held to its old outputs."""
 
-    def __init__(self, expert: Classifier, weights: Tensor, teacher: Classifier | None) -> None:
+    def __init__(
+        self, expert: Classifier, weights: Tensor, teacher: Classifier | None, distillation: float
+    ) -> None:
         super().__init__()
+        self.distillation = distillation
         self.expert = expert.requires_grad_(True)
         self.class_weights = weights.to(expert.backbone.device)
         self.old_head = copy.deepcopy(teacher.head).requires_grad_(True) if teacher else None
@@ -63,7 +68,7 @@ class Objective(nn.Module):
         )
         terms = {"task": (errors * self.class_weights[labels]).mean()}
         if self.old_head and self.teach:
-            terms["distillation"] = distillation_loss(
+            terms["distillation"] = self.distillation * distillation_loss(
                 self.old_head(features), self.teach(activations)
             )
         return terms
@@ -72,19 +77,29 @@ class Objective(nn.Module):
 class Tuning:
     """The lesson that tunes an expert's blocks and head together."""
 
-    def __init__(self, expert: Classifier, cache: TaskCache, teacher: Classifier | None) -> None:
+    def __init__(
+        self, expert: Classifier, cache: TaskCache, teacher: Classifier | None, plan: Plan
+    ) -> None:
         self._expert = expert
         self._cache = cache
-        self.objective = Objective(expert, cache.class_weights(cache.training), teacher)
+        self.objective = Objective(
+            expert, cache.class_weights(cache.training), teacher, plan.distillation
+        )
+        self._rate = plan.rate or RATE
         self.title = f"{'LwF on' if teacher else 'fine-tuning'} {expert.depth} blocks"
         self.epochs = EPOCHS
+        # Weights left in mid-cycle are poor, so give up only if the plain head can take over.
+        self.patience = PATIENCE if plan.open else EPOCHS
         self.steps_per_epoch = math.ceil(int(cache.training.sum()) / BATCH)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         heads = [self._expert.head, self.objective.old_head]
         return [
-            {"params": list(self._expert.blocks.parameters()), "lr": RATE},
-            {"params": [p for head in heads if head for p in head.parameters()], "lr": HEAD_RATE},
+            {"params": list(self._expert.blocks.parameters()), "lr": self._rate},
+            {
+                "params": [p for head in heads if head for p in head.parameters()],
+                "lr": HEAD_RATE_FACTOR * self._rate,
+            },
         ]
 
     def batches(self, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -98,8 +113,7 @@ class Tuning:
             yield activations, self._cache.labels[indices].to(backbone.device)
 
     def validate(self) -> float:
-        verdict = self.verdict()
-        return verdict.accuracy - 1e-6 * verdict.log_loss  # the loss only breaks ties
+        return self.verdict().score
 
     @torch.no_grad()
     def verdict(self) -> Verdict:

@@ -1,6 +1,7 @@
 """Image classification, as the orchestrator sees it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from workloads.base import (
     Advance,
+    Choices,
     Demo,
     Encoding,
     Foundation,
@@ -32,11 +34,11 @@ from workloads.classification.cache import TaskCache
 from workloads.classification.data.sources import read_inputs, read_split
 from workloads.classification.demo import write_demo
 from workloads.classification.expert import Classifier
-from workloads.classification.images import to_pixels
+from workloads.classification.images import to_pixels, to_png
 from workloads.classification.survey import survey
-from workloads.classification.training import train_expert
+from workloads.classification.training import check_plan, search_choices, train_expert
 from workloads.errors import ExpertGateError
-from workloads.settings import GateSettings
+from workloads.settings import PAPER_GATES, GateSettings
 
 
 class Classification:
@@ -48,7 +50,10 @@ class Classification:
     @staticmethod
     def found(options: Mapping[str, Any]) -> Foundation:
         settings, weights = fetch_backbone(BackboneOptions.parse(options))
-        return Foundation(settings.model_dump(mode="json"), weights, GateSettings())
+        gates = PAPER_GATES
+        if settings.preset != "paper":
+            gates = GateSettings(joints=(Backbone(settings, weights).content_width(),))
+        return Foundation(settings.model_dump(mode="json"), weights, gates)
 
     @staticmethod
     def demo(folder: Path) -> Demo:
@@ -62,8 +67,16 @@ class Classification:
         cache = TaskCache.write(data, folder, self.backbone, advance)
         return GateData(cache.gate_features, cache.labels, cache.folds)
 
+    def check(self, plan: Plan) -> None:
+        check_plan(plan, self.backbone)
+
     def train(self, folder: Path, plan: Plan, trainer: Trainer) -> Trained:
+        if self.backbone.settings.preset == "paper" and plan.depth is None:
+            plan = replace(plan, depth=len(self.backbone))
         return train_expert(self.backbone, TaskCache(folder), plan, trainer)
+
+    def choices(self, parent: SavedExpert | None) -> Choices:
+        return search_choices(self.backbone, parent)
 
     def inputs(self, source: Any) -> Iterator[Sample]:
         return read_inputs(source)
@@ -84,6 +97,9 @@ class Classification:
     def encode(self, prepared: Sequence[Tensor]) -> Encoding:
         activations = self.backbone.run(self.backbone.normalise(torch.stack(list(prepared))))
         return Encoding(self.backbone.gate_features(activations).cpu(), activations)
+
+    def picture(self, prepared: Tensor) -> bytes:
+        return to_png(prepared)
 
     def expert(self, saved: SavedExpert) -> Classifier:
         return Classifier.load(self.backbone, saved).for_inference()

@@ -58,6 +58,7 @@ def test_help_and_tasks_import_neither_torch_nor_ray(learned, arguments, monkeyp
         (["good", "torn"], "torn/1/7.png", "Replace it"),
         (["shapes=good"], "already has a task named 'shapes'", "NAME=PATH"),
         (["good", "--parent", "owls"], "no task named 'owls'", "expertgate tasks"),
+        (["good", "--depth", 99], "has 9 blocks", "from 0 to 9"),
         (["good", "--address", "nonsense"], "Cannot join", "HOST:PORT"),
     ],
 )

@@ -13,13 +13,13 @@ def test_relatedness_falls_as_the_old_gates_error_rises():
 
 
 def test_probabilities_are_a_softmax_of_negated_errors():
-    probabilities = gate_probabilities([Score(100, "a", True), Score(104, "b", True)], 0.02)
+    probabilities = gate_probabilities({"a": 100, "b": 104}, 2)
     assert probabilities["a"] == pytest.approx(1 / (1 + math.exp(-4 / 2)))
     assert sum(probabilities.values()) == pytest.approx(1)
 
 
 @given(st.lists(st.floats(0, 1e4), min_size=1, max_size=30), st.integers(1, 6))
 def test_gathering_does_not_depend_on_how_gates_are_shared_out(errors, shards):
-    scores = [Score(error, f"task {number}", True) for number, error in enumerate(errors)]
+    scores = [Score(error, f"task {number}") for number, error in enumerate(errors)]
     replies = [[sorted(scores[shard::shards])[:BEST_FEW]] for shard in range(shards)]
     assert gather(replies) == [sorted(scores)[:BEST_FEW]]

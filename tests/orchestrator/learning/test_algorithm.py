@@ -5,6 +5,7 @@ import pytest
 from orchestrator import Ensemble, ExpertGateError
 from orchestrator.learning.scratch import cache_root
 from orchestrator.store.store import Store
+from orchestrator.store.tensors import load_weights
 from tests.support import contents, glyphs, learn_here, shapes, stripes, write_folders
 
 
@@ -21,7 +22,7 @@ def test_the_related_task_is_the_parent_not_the_unrelated(blank, order):
     for name, data in [("digits", glyphs("0147")), ("stripes", stripes(8))][::order]:
         learn_here(blank, name, data, depth=2)
     task = learn_here(blank, "more digits", glyphs("0147", seed=1), depth=2)
-    assert (task.related, task.parent) == ("digits", "digits")
+    assert (task.describe()["related"], task.parent) == ("digits", "digits")
     assert "most related task is digits" in task.reason
 
 
@@ -97,9 +98,28 @@ def test_a_gate_of_6000_images_does_not_swallow_a_task_of_30(blank):
         assert metrics["routing_accuracy"] >= 0.9
 
 
+def test_a_task_that_overlaps_an_old_one_says_so_and_a_distinct_one_does_not(learned_copy):
+    assert learn_here(learned_copy, "letters", glyphs("KW"), depth=0).takes_from == {}
+    twin = learn_here(learned_copy, "twin", shapes(30, seed=3), depth=0)
+    metrics = Ensemble.open(learned_copy).evaluate({"shapes": shapes(50, seed=4)})
+    assert twin.takes_from == {"shapes": pytest.approx(1 - metrics["routing_accuracy"], abs=0.25)}
+
+
+def test_the_paper_preset_tunes_the_whole_network_and_rejects_nothing(tmp_path):
+    options = {"backbone": "resnet18.a1_in1k", "image_size": 48, "preset": "paper"}
+    ensemble = Ensemble.create(tmp_path / "store", **options)
+    for name, data in [("shapes", shapes(8)), ("stripes", stripes(6))]:
+        task = learn_here(ensemble.path, name, data)
+        assert (task.details["depth"], task.transfer) == (9, "finetune")
+    assert "decoder" in load_weights(Store(ensemble.path), task.gate)
+    metrics = ensemble.evaluate({"shapes": shapes(5, 1), "stripes": stripes(5, 1)})
+    assert metrics["routing_accuracy"] >= 0.9
+    assert ensemble.predict(glyphs("X", 1))[0]["known"]
+
+
 def test_a_head_only_expert_passes_nothing_on(learned_copy):
     task = learn_here(learned_copy, "more shapes", shapes(8, seed=2), depth=1)
-    assert (task.related, task.parent, task.transfer) == ("shapes", None, "finetune")
+    assert (task.describe()["related"], task.parent, task.transfer) == ("shapes", None, "finetune")
 
 
 @pytest.mark.parametrize(

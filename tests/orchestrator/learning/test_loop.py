@@ -8,7 +8,7 @@ from orchestrator.learning.loop import Loop
 class Slope(torch.nn.Module):
     """A lesson whose one weight climbs for as long as it is trained."""
 
-    title, epochs, steps_per_epoch = "climbing", 4, 5
+    title, epochs, patience, steps_per_epoch = "climbing", 4, 3, 5
 
     def __init__(self, scores, scale=1.0):
         super().__init__()
@@ -34,10 +34,16 @@ class Slope(torch.nn.Module):
 
 
 def test_the_best_epoch_is_kept():
-    lesson, steps = Slope([0.2, 0.9, 0.5, 0.4]), []
+    lesson, steps = Slope([0, 0.2, 0.9, 0.5, 0.4]), []
     assert Loop(steps.append).fit(lesson).score == 0.9
-    assert lesson.weight.item() == lesson.seen[1] < lesson.seen[2]
+    assert lesson.weight.item() == lesson.seen[2] < lesson.seen[3]
     assert steps[-1] == ("climbing", 20, 20)
+
+
+def test_training_stops_early_when_it_does_not_better_its_start():
+    scores = []
+    Loop(lambda step: None, scores.append).fit(Slope([0.9, 0.5, 0.6, 0.7, 0.8]))
+    assert scores == [0.5, 0.6, 0.7]
 
 
 def test_diverged_weights_are_never_returned():

@@ -17,7 +17,7 @@ def create(root):
 
 def add(store, name):
     files = {"gate": store.put(f"{name} gate".encode()), "expert": store.put(name.encode())}
-    story = {"related": None, "relatedness": None, "parent": None, "transfer": "head", "reason": ""}
+    story = {"relatives": {}, "takes_from": {}, "parent": None, "transfer": "head", "reason": ""}
     return store.commit(Task(name=name, **files, **story, losses={}, details={}))
 
 

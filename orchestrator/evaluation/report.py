@@ -1,0 +1,49 @@
+"""The picture of an ensemble, as one HTML file that needs nothing else."""
+
+import base64
+from collections import defaultdict
+from collections.abc import Mapping
+
+import jinja2
+
+from orchestrator.evaluation.metrics import Evaluation
+from orchestrator.store.records import Snapshot, Task
+from workloads.base import Json
+
+MAX_GRID = 40
+"""Beyond this many tasks, the two grids show those that are most often confused or related."""
+
+
+def render_report(store: Json, snapshot: Snapshot, evaluation: Evaluation | None) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("orchestrator.evaluation", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    children: dict[str | None, list[Task]] = defaultdict(list)
+    for task in snapshot.tasks.values():
+        children[task.parent if task.parent in snapshot.tasks else None].append(task)
+    return templates.get_template("report.html").render(
+        store=store,
+        version=snapshot.version.number,
+        tasks=snapshot.tasks,
+        children=children,
+        relatedness=_grid({task.name: task.relatives for task in snapshot.tasks.values()}),
+        evaluation=evaluation,
+        confusion=_grid(evaluation.confusion()) if evaluation else None,
+    )
+
+
+def _grid(cells: Mapping[str, Mapping[str, float]]) -> Json:
+    strength = dict.fromkeys(cells, -float("inf"))
+    for row, values in cells.items():
+        for column, value in values.items():
+            for name in (row, column) if row != column else ():
+                strength[name] = max(strength.get(name, value), value)
+    kept = set(sorted(strength, key=strength.__getitem__, reverse=True)[:MAX_GRID])
+    names = [name for name in strength if name in kept]
+    rows = {name: cells[name] for name in names if name in cells}
+    return {"rows": rows, "columns": names, "left_out": len(strength) - len(names)}

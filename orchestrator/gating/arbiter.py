@@ -1,0 +1,92 @@
+"""Turns the gates' scores into a route: which experts to wake, which to believe, and whether."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+from torch import Tensor
+
+from orchestrator.gating.linear import recognises
+from orchestrator.gating.rivalry import SharedMetric
+from orchestrator.gating.routing import BEST_FEW, Gates, Score, gate_probabilities
+from orchestrator.store.records import Snapshot
+from orchestrator.store.store import Store
+from orchestrator.store.tensors import load_weights
+from workloads.base import Weights
+
+# What the gates' log errors and the experts' log confidences count for, beside the likeness.
+ERROR_WEIGHT = 0.35
+CONFIDENCE_WEIGHT = 0.04
+
+
+class PaperArbiter:
+    """As published: the least error wins, and no input is unknown."""
+
+    def __init__(self, store: Store, snapshot: Snapshot, gates: Gates) -> None:
+        self._settings = store.manifest.gates
+
+    def rivals(self, scores: Sequence[Score]) -> list[str]:
+        """The tasks whose experts are woken for one input."""
+        return [scores[0].task]
+
+    def probabilities(
+        self, features: Tensor, scores: Sequence[Score], confidences: Mapping[str, float]
+    ) -> dict[str, float]:
+        """Of each task, given the confidence of each woken expert in its answer."""
+        return gate_probabilities({s.task: s.error for s in scores}, self._settings.temperature)
+
+    def known(self, features: Tensor, task: str) -> list[bool]:
+        """For inputs that this task's gate reconstructs best."""
+        return [True] * len(features)
+
+
+class LinearArbiter(PaperArbiter):
+    """Hears every gate that is nearly as good as the best, and may call an input unknown."""
+
+    def __init__(self, store: Store, snapshot: Snapshot, gates: Gates) -> None:
+        super().__init__(store, snapshot, gates)
+        self._store, self._snapshot, self._gates = store, snapshot, gates
+        self._gate = lru_cache(maxsize=256)(self._load_gate)
+        self._metric = lru_cache(maxsize=32)(self._pool_neighbours)
+        self._classes = lru_cache(maxsize=256)(self._class_directions)
+
+    def rivals(self, scores: Sequence[Score]) -> list[str]:
+        limit = scores[0].error * (1 + self._settings.wake_margin)
+        return [score.task for score in scores if score.error <= limit]
+
+    def probabilities(
+        self, features: Tensor, scores: Sequence[Score], confidences: Mapping[str, float]
+    ) -> dict[str, float]:
+        temperature = self._settings.temperature
+        log_errors = {score.task: math.log(score.error) for score in scores}
+        by_gates = gate_probabilities(log_errors, temperature)
+        if len(confidences) == 1:
+            return by_gates
+        best = scores[0].task
+        direction = self._metric(best).directions(features[None])[0]
+        against = {
+            task: ERROR_WEIGHT * log_errors[task]
+            - CONFIDENCE_WEIGHT * math.log(confidence)
+            - float((self._classes(best, task) @ direction).max())
+            for task, confidence in confidences.items()
+        }
+        stake = sum(by_gates[task] for task in against)
+        shares = gate_probabilities(against, temperature)
+        return by_gates | {task: stake * share for task, share in shares.items()}
+
+    def known(self, features: Tensor, task: str) -> list[bool]:
+        return recognises(self._gate(task), features, self._settings.joints).tolist()
+
+    def _load_gate(self, task: str) -> Weights:
+        return load_weights(self._store, self._snapshot.task(task).gate)
+
+    def _pool_neighbours(self, task: str) -> SharedMetric:
+        errors = self._gates.total_errors(self._snapshot.version, self._gate(task)["means"])
+        nearest = sorted(errors, key=lambda name: (errors[name], name))[:BEST_FEW]
+        return SharedMetric(list(map(self._gate, nearest)), self._settings.shrinkage)
+
+    def _class_directions(self, best: str, task: str) -> Tensor:
+        return self._metric(best).directions(self._gate(task)["means"])
+
+
+ARBITERS = {"linear": LinearArbiter, "sigmoid": PaperArbiter}

@@ -1,0 +1,30 @@
+"""What a user may ask of `learn`."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from workloads.errors import ExpertGateError
+from workloads.settings import Settings
+
+
+class LearnOptions(Settings):
+    depth: int | None = Field(None, ge=0)
+    """Blocks that the expert owns; by default, chosen on validation data."""
+    parent: str | None = None
+    """The task to start from; by default, the most related."""
+    transfer: Literal["auto", "lwf", "finetune"] = "auto"
+    """By default, LwF above the store's relatedness threshold and fine-tuning below it."""
+    tune: int = Field(1, ge=1)
+    """How many plans to try; the first is the default one."""
+
+    def check(self, tasks: set[str]) -> None:
+        if self.parent is not None and self.parent not in tasks:
+            raise ExpertGateError(
+                f"The store has no task named {self.parent!r} to be the parent. "
+                "`expertgate tasks` lists those that it has."
+            )
+        if self.transfer == "lwf" and not tasks:
+            raise ExpertGateError(
+                "LwF needs a parent, and the store has no tasks yet. Leave out --transfer."
+            )

@@ -1,0 +1,87 @@
+"""Searches the ways to train an expert with Ray Tune."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+
+from orchestrator.learning.loop import Loop
+from orchestrator.progress import Progress, begin, silent
+from orchestrator.runtime.cluster import worker_resources
+from orchestrator.store.store import Store
+from orchestrator.store.tensors import load_workload
+from workloads.base import Advance, Plan
+from workloads.errors import ExpertGateError, first_line
+
+GRACE_EPOCHS = 3
+"""Tuned blocks often validate worse at first than they did untouched."""
+
+
+def search(root: Path, folder: Path, plans: Sequence[Plan], progress: Progress) -> int:
+    """Try each plan on the one cache in this folder, and give the index of the best."""
+    resources = worker_resources()
+    trial = tune.with_parameters(
+        _trial, root=root, folder=folder, plans=plans, threads=int(resources["CPU"])
+    )
+    tuner = tune.Tuner(
+        tune.with_resources(trial, resources),
+        param_space={"plan": tune.grid_search(range(len(plans)))},
+        tune_config=tune.TuneConfig(
+            metric="score",
+            mode="max",
+            scheduler=ASHAScheduler(max_t=10**6, grace_period=GRACE_EPOCHS, reduction_factor=2),
+            reuse_actors=True,
+        ),
+        run_config=tune.RunConfig(
+            name="search",
+            storage_path=str(folder),
+            verbose=0,
+            callbacks=[_Counter(begin(progress, "searching with Ray Tune", len(plans)))],
+            failure_config=tune.FailureConfig(fail_fast=True),
+        ),
+    )
+    # Tune would take Ctrl-C as a request for the best so far, and write TensorBoard logs.
+    quiet = {"TUNE_DISABLE_SIGINT_HANDLER": "1", "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1"}
+    with mock.patch.dict(os.environ, quiet):
+        results: Any = tuner.fit()
+    for error in results.errors:
+        cause = getattr(error, "cause", error)
+        if isinstance(cause, ExpertGateError):
+            raise cause from None
+        raise ExpertGateError(
+            f"A trial failed ({first_line(cause)}). The task was not added. "
+            "Check the memory and disk space that are free, and run the command again."
+        ) from error
+    finished = [result for result in results if result.metrics.get("finished")]
+    best = max(finished, key=lambda result: (result.metrics["score"], -result.config["plan"]))
+    return int(best.config["plan"])
+
+
+class _Counter(tune.Callback):
+    def __init__(self, advance: Advance) -> None:
+        self._advance = advance
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tune.Callback, ()  # Tune pickles its callbacks, and a terminal cannot be pickled
+
+    def on_trial_complete(self, *_: Any, **__: Any) -> None:
+        self._advance(1)
+
+
+def _trial(
+    config: dict[str, int], root: Path, folder: Path, plans: Sequence[Plan], threads: int
+) -> None:
+    torch.set_num_threads(threads)
+
+    def report(score: float) -> None:
+        if config["plan"] > 0:  # the first plan is the default, which must finish to be beaten
+            tune.report({"score": score})
+
+    workload = load_workload(Store(root))
+    trained = workload.train(folder, plans[config["plan"]], Loop(silent, report))
+    tune.report({"score": trained.score, "finished": True})

@@ -1,0 +1,113 @@
+import itertools
+
+import pytest
+import torch
+
+from orchestrator.gating.gate import KINDS
+from orchestrator.gating.linear import LinearGates, recognises, spread
+from orchestrator.gating.rivalry import SharedMetric
+from workloads.base import VALIDATION_ONLY, GateData
+from workloads.rows import Rows
+from workloads.settings import GateSettings
+
+WIDTH = 24
+
+
+def cloud(world, count, seed=0, groups=3):
+    """Points near a few means, spread mostly along four directions."""
+    fixed, fresh = torch.Generator().manual_seed(world), torch.Generator().manual_seed(1000 + seed)
+    means, axes = (torch.randn(rows, WIDTH, generator=fixed) for rows in (groups, 4))
+    labels = torch.arange(count) % groups
+    along = torch.randn(count, 4, generator=fresh) @ axes / 2
+    return means[labels] + along + 0.3 * torch.randn(count, WIDTH, generator=fresh), labels
+
+
+@pytest.fixture
+def fit(tmp_path):
+    numbers = itertools.count()
+
+    def call(features, groups, folds=None, kind="linear", **settings):
+        (rows := Rows(tmp_path / str(next(numbers)))).append(features)
+        folds = torch.arange(len(features)) % 5 if folds is None else folds
+        settings = GateSettings(kind=kind, **{"rank": 6} | settings)
+        return KINDS[kind].fit(GateData(rows, groups, folds), settings)
+
+    return call
+
+
+def test_the_error_is_that_of_the_best_regularised_code(fit):
+    x, groups = cloud(0, 200)
+    gate, _ = fit(x, groups)
+    means = torch.stack([x[groups == group].mean(0) for group in range(3)])
+    _, sizes, axes = torch.linalg.svd((x - means[groups]) / len(x) ** 0.5, full_matrices=False)
+    decoder = axes[:6] * sizes[:6, None]
+    probes, _ = cloud(1, 9)
+    residuals = probes[:, None] - means
+    codes = residuals @ decoder.T @ torch.linalg.inv(decoder @ decoder.T + torch.eye(6))
+    expected = (residuals - codes @ decoder).square().sum(2) + codes.square().sum(2)
+    errors = LinearGates([gate]).errors(probes)[:, 0]
+    assert torch.allclose(errors, gate["scale"] * expected.amin(1), rtol=1e-3)
+    assert torch.allclose(spread(gate, 1).T @ spread(gate, 1), decoder.T @ decoder, atol=1e-3)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_stacked_gates_score_as_they_do_alone(fit, kind, device):
+    gates = [fit(*cloud(w, 60, groups=w + 2), kind=kind, rank=10)[0] for w in range(3)]
+    probes = torch.cat([cloud(w, 5, seed=1, groups=w + 2)[0] for w in range(3)])
+    together = KINDS[kind](gates, torch.device(device)).errors(probes)
+    alone = torch.cat([KINDS[kind]([gate]).errors(probes) for gate in gates], 1)
+    assert torch.allclose(together, alone, atol=1e-3)
+    assert together.argmin(1).tolist() == torch.arange(3).repeat_interleave(5).tolist()
+
+
+def test_gates_of_very_different_sizes_give_comparable_errors(fit):
+    small, large = (fit(*cloud(0, count))[0] for count in (20, 4000))
+    fresh, _ = cloud(0, 1000, seed=1)
+    errors = LinearGates([small, large]).errors(fresh).mean(0)
+    assert errors[0] / small["scale"] > 1.35 * errors[1] / large["scale"]
+    assert 0.8 < errors[0] / errors[1] < 1.2
+
+
+def test_a_gate_recognises_fresh_inputs_of_its_own_task_only(fit):
+    gate, _ = fit(*cloud(0, 300))
+    own, other = (recognises(gate, cloud(world, 1000, seed=1)[0], ()) for world in (0, 1))
+    assert 0.94 < own.float().mean() < 1
+    assert other.float().mean() < 0.05
+
+
+def test_strangeness_in_a_quiet_part_of_the_features_is_noticed(fit):
+    quiet = torch.cat([torch.ones(12), torch.full((12,), 0.02)])
+    (x, groups), (fresh, _) = cloud(0, 300), cloud(0, 200, seed=1)
+    strange = fresh * quiet + 0.1 * (quiet < 1)
+    whole, parted = (
+        recognises(fit(x * quiet, groups, joints=joints)[0], strange, joints).float().mean()
+        for joints in [(), (12,)]
+    )
+    assert parted < 0.1 < 0.8 < whole
+
+
+def test_nothing_is_fitted_to_the_users_validation_data(fit):
+    x, groups = cloud(0, 60)
+    folds = torch.arange(60) % 5
+    aside = torch.cat([folds, torch.full((60,), VALIDATION_ONLY)])
+    both, _ = fit(torch.cat([x, x + 5]), groups.repeat(2), aside)
+    assert torch.equal(both["means"], fit(x, groups, folds)[0]["means"])
+
+
+def test_a_shared_metric_tells_look_alike_tasks_apart_better_than_their_own_gates(fit):
+    """Five tasks of four classes each, all with the same spread and too few samples to learn it."""
+    generator = torch.Generator().manual_seed(0)
+    means = 0.3 * torch.randn(20, 100, generator=generator)
+    axes = 0.5 * torch.randn(40, 100, generator=generator)
+
+    def draw(classes):
+        return means[classes] + torch.randn(len(classes), 40, generator=generator) @ axes / 3
+
+    labels = torch.arange(40) % 4
+    gates = [fit(draw(labels + 4 * task), labels, rank=40)[0] for task in range(5)]
+    classes = torch.arange(1000) % 20
+    x, metric = draw(classes), SharedMetric(gates, 1)
+    likeness = metric.directions(x) @ metric.directions(torch.cat([g["means"] for g in gates])).T
+    alone = (LinearGates(gates).errors(x).argmin(1) != classes // 4).sum()
+    assert (likeness.argmax(1) // 4 != classes // 4).sum() < alone / 2
