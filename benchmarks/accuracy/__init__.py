@@ -1,0 +1,1 @@
+"""How accurately a stream of tasks is learned, beside other methods on the same backbone."""

@@ -1,0 +1,48 @@
+"""Streams of tasks, as encoded images in memory, so that every method reads the same ones."""
+
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from workloads.classification.data.files import Split
+from workloads.classification.data.sources import read_split
+
+Pairs = list[tuple[bytes, str]]
+
+
+@dataclass(frozen=True)
+class TaskData:
+    train: Pairs
+    test: Pairs
+
+
+Stream = dict[str, TaskData]
+
+
+def image_tasks(data: Path, names: Iterable[str] | None = None) -> Stream:
+    """By default all of them, in alphabetical order."""
+    folder = data / "images"
+    names = names or sorted(path.name for path in folder.iterdir())
+    return {
+        name: TaskData(_pairs(folder / name, "train"), _pairs(folder / name, "test"))
+        for name in names
+    }
+
+
+def cifar_tasks(data: Path) -> Stream:
+    """CIFAR-100 as ten tasks of ten random classes."""
+    train, test = _pairs(data / "cifar100", "train"), _pairs(data / "cifar100", "test")
+    classes = sorted({label for _, label in train})
+    random.Random(0).shuffle(classes)
+    return {
+        f"part {part + 1}": TaskData(
+            [pair for pair in train if pair[1] in classes[part::10]],
+            [pair for pair in test if pair[1] in classes[part::10]],
+        )
+        for part in range(10)
+    }
+
+
+def _pairs(path: Path, split: Split) -> Pairs:
+    return [(sample.load(), sample.truth) for sample in read_split(path, split)]

@@ -1,0 +1,78 @@
+"""The paper's relatedness experiment: what a parent, and LwF, are worth at equal steps."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+import torch
+
+from benchmarks.accuracy.lifelong import IMAGE_SIZE
+from benchmarks.accuracy.streams import Pairs, image_tasks
+from benchmarks.tables import Row, Tables
+from orchestrator.gating.linear import LinearGates
+from orchestrator.gating.routing import relatedness
+from orchestrator.learning.loop import Loop
+from orchestrator.progress import Progress, begin, silent
+from workloads.base import Plan, SavedExpert, validation_mask
+from workloads.batching import batched
+from workloads.classification.workload import Classification
+from workloads.settings import Transfer
+
+DEPTH = 9
+PARENTS = {
+    "cars": [],
+    "letters": ["digits", "cars"],
+    "digits": ["letters", "cars"],
+    "mnist": ["digits"],
+    "signs": ["letters"],
+}
+
+
+def transfer(data: Path, root: Path, progress: Progress) -> Tables:
+    """The workload's own training, without Ray, so that each epoch's score can be watched."""
+    stream = image_tasks(data, PARENTS)
+    base = Classification.found({"image_size": IMAGE_SIZE})
+    workload = Classification(base.settings, base.weights)
+
+    def train(task: str, plan: Plan) -> tuple[SavedExpert, list[float], Row]:
+        curve: list[float] = []
+        loop = Loop(silent, curve.append)
+        trained = workload.train(root / task, replace(plan, depth=DEPTH), loop)
+        test = _accuracy(workload, trained.expert, stream[task].test)
+        return trained.expert, curve, {"validation": trained.score, "test": test}
+
+    samples, alone = {}, {}
+    for task in stream:
+        begin(progress, f"{task} with no parent")
+        (root / task).mkdir(parents=True)
+        samples[task] = workload.cache(stream[task].train, root / task, lambda _: None)
+        alone[task] = train(task, Plan())
+    gates = {task: LinearGates.fit(samples[task], base.gates) for task in stream}
+
+    def row(task: str, parent: str | None, method: Transfer) -> Row:
+        closeness, (_, curve, scores) = None, alone[task]
+        bar = round(max(curve), 4)
+        if parent:
+            begin(progress, f"{task} from {parent} by {method}")
+            features = samples[task].features[validation_mask(samples[task].folds).nonzero()[:, 0]]
+            error = float(LinearGates([gates[parent][0]]).errors(features).mean())
+            closeness = relatedness(gates[task][1], error)
+            _, curve, scores = train(task, Plan(alone[parent][0], method, insist=True))
+        reached = (n + 1 for n, score in enumerate(curve) if round(score, 4) >= bar)
+        run = {"task": task, "parent": parent, "relatedness": closeness, "method": method}
+        return run | scores | {"epochs to match no parent": next(reached, "never")}
+
+    rows = []
+    for task, parents in PARENTS.items():
+        rows.append(row(task, None, "finetune"))
+        rows += [row(task, parent, method) for parent in parents for method in get_args(Transfer)]
+    return {"Transfer": rows}
+
+
+def _accuracy(workload: Classification, saved: SavedExpert, pairs: Pairs) -> float:
+    expert, right = workload.expert(saved), 0
+    for batch in batched(pairs):
+        encoding = workload.encode([workload.prepare(image) for image, _ in batch])
+        answers = expert.answer(encoding, torch.arange(len(batch)))
+        right += sum(a["label"] == label for a, (_, label) in zip(answers, batch, strict=True))
+    return right / len(pairs)

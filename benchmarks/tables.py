@@ -1,0 +1,21 @@
+"""Results, as titled lists of rows."""
+
+from typing import Any
+
+Row = dict[str, Any]
+Tables = dict[str, list[Row]]
+
+
+def markdown(tables: Tables) -> str:
+    parts = []
+    for title, rows in tables.items():
+        lines = [list(rows[0]), ["---"] * len(rows[0])]
+        lines += [list(map(_cell, row.values())) for row in rows]
+        parts += [f"### {title}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+    return "\n\n".join(parts)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.3f}"
+    return "" if value is None else str(value)
