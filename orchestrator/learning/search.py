@@ -1,7 +1,9 @@
 """Searches the ways to train an expert with Ray Tune."""
 
+import io
 import os
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -46,8 +48,9 @@ def search(root: Path, folder: Path, plans: Sequence[Plan], progress: Progress) 
         ),
     )
     # Tune would take Ctrl-C as a request for the best so far, and write TensorBoard logs.
+    # It prints tables to standard output even at verbose=0.
     quiet = {"TUNE_DISABLE_SIGINT_HANDLER": "1", "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1"}
-    with mock.patch.dict(os.environ, quiet):
+    with mock.patch.dict(os.environ, quiet), redirect_stdout(io.StringIO()):
         results: Any = tuner.fit()
     for error in results.errors:
         cause = getattr(error, "cause", error)
