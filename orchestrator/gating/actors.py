@@ -13,8 +13,8 @@ from torch import Tensor
 
 from orchestrator.gating.routing import Score, gather
 from orchestrator.gating.shard import GateShard
+from orchestrator.runtime.faults import raise_remote
 from orchestrator.store.records import Version
-from workloads.errors import ExpertGateError, first_line
 
 NAMESPACE = "expertgate"
 IDLE_SECONDS = 600
@@ -91,13 +91,11 @@ class GatePool:
                 self.actors = self._find_or_start()
                 return ask()
         except ray.exceptions.RayError as error:
-            cause = getattr(error, "cause", error)
-            if isinstance(cause, ExpertGateError):
-                raise cause from None
-            raise ExpertGateError(
-                f"The gate actors did not answer ({first_line(cause)}). "
-                "Check that every node is up and has Expert Gate installed."
-            ) from error
+            raise_remote(
+                error,
+                "The gate actors did not answer",
+                "Check that every node is up and has Expert Gate installed.",
+            )
 
     def _find_or_start(self) -> list[Any]:
         store = hashlib.sha256(bytes(self._root)).hexdigest()[:16]

@@ -25,7 +25,7 @@ class LinearGates:
     def __init__(self, gates: Sequence[Weights], device: torch.device | None = None) -> None:
         means, encoders = ([gate[name] for gate in gates] for name in ("means", "encoder"))
         # With M = I - EᵀE, the error at mean m is xᵀMx - 2 xᵀMm + mᵀMm.
-        pulls = torch.cat([m - m @ e.T @ e for m, e in zip(means, encoders, strict=True)])
+        pulls = torch.cat([_leftover(gate, gate["means"]) for gate in gates])
         self._encoders = torch.stack(encoders).to(device)  # [gates, rank, width]
         self._scales = torch.stack([gate["scale"] for gate in gates]).to(device)  # [gates]
         self._pulls = pulls.to(device)  # [means, width]
@@ -102,12 +102,17 @@ def _solve(data: GateData, mask: Tensor, settings: GateSettings) -> Weights:
     }
 
 
+def _leftover(gate: Weights, rows: Tensor) -> Tensor:
+    """(I - EᵀE) r for each row r: what the autoencoder does not reconstruct."""
+    return rows - rows @ gate["encoder"].T @ gate["encoder"]
+
+
 def _log_misses(gate: Weights, features: Tensor, joints: Sequence[int]) -> Tensor:
     """[batch, parts]: the log of the squared distance from each part to its reconstruction."""
-    means, encoder = gate["means"], gate["encoder"]
-    pulls = means - means @ encoder.T @ encoder
+    means = gate["means"]
+    pulls = _leftover(gate, means)
     nearest = ((means * pulls).sum(1) - 2 * features @ pulls.T).argmin(1)
-    misses = (features - features @ encoder.T @ encoder - pulls[nearest]).square()
+    misses = (_leftover(gate, features) - pulls[nearest]).square()
     totals = torch.stack([part.sum(1) for part in misses.tensor_split(tuple(joints), 1)], 1)
     return (totals + TINY).log()
 

@@ -15,10 +15,10 @@ from ray.tune.schedulers import ASHAScheduler
 from orchestrator.learning.loop import Loop
 from orchestrator.progress import Progress, begin, silent
 from orchestrator.runtime.cluster import worker_resources
+from orchestrator.runtime.faults import raise_remote
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
 from workloads.base import Advance, Plan
-from workloads.errors import ExpertGateError, first_line
 
 GRACE_EPOCHS = 3
 """Tuned blocks often validate worse at first than they did untouched."""
@@ -52,14 +52,13 @@ def search(root: Path, folder: Path, plans: Sequence[Plan], progress: Progress) 
     quiet = {"TUNE_DISABLE_SIGINT_HANDLER": "1", "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1"}
     with mock.patch.dict(os.environ, quiet), redirect_stdout(io.StringIO()):
         results: Any = tuner.fit()
-    for error in results.errors:
-        cause = getattr(error, "cause", error)
-        if isinstance(cause, ExpertGateError):
-            raise cause from None
-        raise ExpertGateError(
-            f"A trial failed ({first_line(cause)}). The task was not added. "
-            "Check the memory and disk space that are free, and run the command again."
-        ) from error
+    if results.errors:
+        raise_remote(
+            results.errors[0],
+            "A trial failed",
+            "The task was not added. "
+            "Check the memory and disk space that are free, and run the command again.",
+        )
     finished = [result for result in results if result.metrics.get("finished")]
     best = max(finished, key=lambda result: (result.metrics["score"], -result.config["plan"]))
     return int(best.config["plan"])
