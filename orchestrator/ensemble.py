@@ -49,6 +49,7 @@ class Ensemble:
         self._gate_actors = gate_actors
         self._progress = progress
         self._pool: GatePool | None = None
+        self._last_predictor: Predictor | None = None
 
     @classmethod
     def create(
@@ -268,4 +269,8 @@ class Ensemble:
         with self._on_ray() if on_ray else nullcontext(self._local_gates) as gates:
             from orchestrator.prediction import Predictor
 
-            yield Predictor(snapshot, gates, self._experts)
+            # Kept between calls, since it holds the metrics that settle close routes.
+            kept = self._last_predictor
+            if not (kept and kept.gates is gates and kept.snapshot.version == snapshot.version):
+                kept = self._last_predictor = Predictor(snapshot, gates, self._experts)
+            yield kept

@@ -49,7 +49,7 @@ class Predictor:
     def __init__(self, snapshot: Snapshot, gates: Gates, experts: Experts) -> None:
         self.snapshot = snapshot
         self.workload = experts.workload
-        self._gates = gates
+        self.gates = gates
         self._experts = experts
         self._arbiter = ARBITERS[experts.store.manifest.gates.kind](experts.store, snapshot, gates)
 
@@ -76,7 +76,7 @@ class Predictor:
 
     def decide(self, encoding: Encoding) -> list[Decision]:
         features, arbiter = encoding.features, self._arbiter
-        scores = self._gates.best(self.snapshot.version, features)
+        scores = self.gates.best(self.snapshot.version, features)
         answers = self.consult(encoding, list(map(arbiter.rivals, scores)))
         known: dict[int, bool] = {}
         for task, rows in _shares([[few[0].task] for few in scores]).items():

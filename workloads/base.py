@@ -57,6 +57,16 @@ class Encoding:
 
 
 @dataclass(frozen=True)
+class Form:
+    """Some of a task's samples, changed in a way that should not change their task."""
+
+    rows: Tensor
+    """[few] indices of the samples."""
+    features: Tensor
+    """[few, width], after the change."""
+
+
+@dataclass(frozen=True)
 class GateData:
     """What a new task's gate is fitted to."""
 
@@ -66,6 +76,7 @@ class GateData:
     """[samples] integers. The gate keeps one mean per group; all zero if there are no labels."""
     folds: Tensor
     """[samples] integers from 0, or VALIDATION_ONLY. Folds are held out in turn."""
+    forms: Sequence[Form] = ()
 
 
 def validation_mask(folds: Tensor) -> Tensor:
@@ -92,8 +103,8 @@ class Plan:
     """The user named the parent or the method, so validation does not overrule them."""
     depth: int | None = None
     """How much of the shared model the expert owns; None leaves it to the workload."""
-    rate: float | None = None
-    """The peak learning rate; None leaves it to the workload."""
+    pace: float = 1.0
+    """A factor on the workload's own learning rate."""
     distillation: float = 1.0
     """The weight of LwF's term."""
 
@@ -108,7 +119,6 @@ class Choices:
     """What a search may put in a plan."""
 
     depths: Sequence[int | None]
-    rates: Sequence[float]
     inherited_depth: int | None
     """The least depth of a child; None if there is no parent, or it has nothing to pass on."""
 

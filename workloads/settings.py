@@ -46,7 +46,7 @@ class GateSettings(Settings):
     """A direction with this variance is half reconstructed. Features have mean square 1."""
     joints: tuple[int, ...] = ()
     """Where the features divide into parts, which weigh alike in calling an input unknown."""
-    known_quantile: float = Field(0.97, gt=0, le=1)
+    known_quantile: float = Field(0.975, gt=0, le=1)
     """The share of a task's held-out inputs that its gate recognises."""
     wake_margin: float = Field(0.3, ge=0)
     """An expert is woken if its gate's error is within this fraction of the least."""

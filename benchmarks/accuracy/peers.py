@@ -83,7 +83,7 @@ def ranpac(
         yield (asked @ weights).argmax(1)
 
 
-VIEWS = ("class token", "head's", "gate's")
+VIEWS = ("class token", "last block's", "gate's")
 METHODS: dict[str, tuple[Method, dict[str, Any]]] = {
     "Avalanche's nearest class mean": (nearest_class_mean, {"view": VIEWS}),
     # It inverts a full covariance for each class, which takes minutes on the wider views.
@@ -103,7 +103,7 @@ def run_peers(
     The settings are chosen with the whole stream's validation data in hand, which favours them.
     """
     begin(progress, "extracting the peers' features")
-    classes = [sorted({label for _, label in task.train}) for task in stream.values()]
+    classes = [task.classes for task in stream.values()]
     train = _extract([task.train for task in stream.values()], classes, backbone)
     test = _extract([task.test for task in stream.values()], classes, backbone)
     fitting, validation = train[~train.validation], train[train.validation]
@@ -139,7 +139,7 @@ def _extract(tasks: list[Pairs], classes: list[list[str]], backbone: Backbone) -
         with tempfile.TemporaryDirectory() as folder:
             cache = TaskCache.write(pairs, Path(folder), backbone, lambda _: None)
             rows = torch.arange(len(pairs))
-            heads.append(cache.head_features[rows])
+            heads.append(cache.branch_features[rows])
             gates.append(cache.gate_features[rows])
         labels.append(first + torch.tensor([names.index(label) for _, label in pairs]))
         validation.append(cache.validation)

@@ -16,6 +16,14 @@ class TaskData:
     train: Pairs
     test: Pairs
 
+    @property
+    def classes(self) -> list[str]:
+        return sorted({label for _, label in self.train})
+
+    def only(self, classes: list[str]) -> "TaskData":
+        train, test = ([pair for pair in p if pair[1] in classes] for p in (self.train, self.test))
+        return TaskData(train, test)
+
 
 Stream = dict[str, TaskData]
 
@@ -32,16 +40,10 @@ def image_tasks(data: Path, names: Iterable[str] | None = None) -> Stream:
 
 def cifar_tasks(data: Path) -> Stream:
     """CIFAR-100 as ten tasks of ten random classes."""
-    train, test = _pairs(data / "cifar100", "train"), _pairs(data / "cifar100", "test")
-    classes = sorted({label for _, label in train})
+    whole = TaskData(_pairs(data / "cifar100", "train"), _pairs(data / "cifar100", "test"))
+    classes = whole.classes
     random.Random(0).shuffle(classes)
-    return {
-        f"part {part + 1}": TaskData(
-            [pair for pair in train if pair[1] in classes[part::10]],
-            [pair for pair in test if pair[1] in classes[part::10]],
-        )
-        for part in range(10)
-    }
+    return {f"part {part + 1}": whole.only(classes[part::10]) for part in range(10)}
 
 
 def _pairs(path: Path, split: Split) -> Pairs:

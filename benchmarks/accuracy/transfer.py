@@ -23,14 +23,20 @@ PARENTS = {
     "cars": [],
     "letters": ["digits", "cars"],
     "digits": ["letters", "cars"],
-    "mnist": ["digits"],
+    "mnist": ["digits", "cars"],
     "signs": ["letters"],
+    "early letters": [],
+    "late letters": ["early letters"],
 }
 
 
 def transfer(data: Path, root: Path, progress: Progress) -> Tables:
     """The workload's own training, without Ray, so that each epoch's score can be watched."""
-    stream = image_tasks(data, PARENTS)
+    stream = image_tasks(data, ["cars", "letters", "digits", "mnist", "signs"])
+    # The halves of one task are as related as two tasks can be.
+    letters = stream["letters"].classes
+    stream["early letters"] = stream["letters"].only(letters[: len(letters) // 2])
+    stream["late letters"] = stream["letters"].only(letters[len(letters) // 2 :])
     base = Classification.found({"image_size": IMAGE_SIZE})
     workload = Classification(base.settings, base.weights)
 
@@ -39,7 +45,7 @@ def transfer(data: Path, root: Path, progress: Progress) -> Tables:
         loop = Loop(silent, curve.append)
         trained = workload.train(root / task, replace(plan, depth=DEPTH), loop)
         test = _accuracy(workload, trained.expert, stream[task].test)
-        return trained.expert, curve, {"validation": trained.score, "test": test}
+        return trained.expert, curve, {"validation score": trained.score, "test": test}
 
     samples, alone = {}, {}
     for task in stream:

@@ -7,15 +7,15 @@ from functools import lru_cache
 from torch import Tensor
 
 from orchestrator.gating.linear import recognises
-from orchestrator.gating.rivalry import SharedMetric
-from orchestrator.gating.routing import BEST_FEW, Gates, Score, gate_probabilities
+from orchestrator.gating.rivalry import NEIGHBOURS, Portrait, SharedMetric
+from orchestrator.gating.routing import Gates, Score, gate_probabilities
 from orchestrator.store.records import Snapshot
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
 from workloads.base import Weights
 
 # What the gates' log errors and the experts' log confidences count for, beside the likeness.
-ERROR_WEIGHT = 0.35
+ERROR_WEIGHT = 0.3
 CONFIDENCE_WEIGHT = 0.04
 
 
@@ -48,7 +48,7 @@ class LinearArbiter(PaperArbiter):
         self._store, self._snapshot, self._gates = store, snapshot, gates
         self._gate = lru_cache(maxsize=256)(self._load_gate)
         self._metric = lru_cache(maxsize=32)(self._pool_neighbours)
-        self._classes = lru_cache(maxsize=256)(self._class_directions)
+        self._portrait = lru_cache(maxsize=256)(self._portray)
 
     def rivals(self, scores: Sequence[Score]) -> list[str]:
         limit = scores[0].error * (1 + self._settings.wake_margin)
@@ -63,11 +63,12 @@ class LinearArbiter(PaperArbiter):
         if len(confidences) == 1:
             return by_gates
         best = scores[0].task
-        direction = self._metric(best).directions(features[None])[0]
+        metric = self._metric(best)
+        white = metric.whiten(features[None])
         against = {
             task: ERROR_WEIGHT * log_errors[task]
             - CONFIDENCE_WEIGHT * math.log(confidence)
-            - float((self._classes(best, task) @ direction).max())
+            - float(metric.likeness(white, self._portrait(best, task)))
             for task, confidence in confidences.items()
         }
         stake = sum(by_gates[task] for task in against)
@@ -82,11 +83,12 @@ class LinearArbiter(PaperArbiter):
 
     def _pool_neighbours(self, task: str) -> SharedMetric:
         errors = self._gates.total_errors(self._snapshot.version, self._gate(task)["means"])
-        nearest = sorted(errors, key=lambda name: (errors[name], name))[:BEST_FEW]
-        return SharedMetric(list(map(self._gate, nearest)), self._settings.shrinkage)
+        nearest = sorted(errors, key=lambda name: (errors[name], name))[:NEIGHBOURS]
+        gates = list(map(self._gate, nearest))
+        return SharedMetric(gates, [errors[name] for name in nearest], self._settings.shrinkage)
 
-    def _class_directions(self, best: str, task: str) -> Tensor:
-        return self._metric(best).directions(self._gate(task)["means"])
+    def _portray(self, best: str, task: str) -> Portrait:
+        return self._metric(best).portrait(self._gate(task))
 
 
 ARBITERS = {"linear": LinearArbiter, "sigmoid": PaperArbiter}

@@ -14,18 +14,21 @@ import torch
 from torch import Tensor
 
 from workloads.base import VALIDATION_ONLY, GateData, Weights, validation_mask
+from workloads.moments import moments
 from workloads.settings import GateSettings
 
 TINY = 1e-6
+KNOWN_IN_OTHER_FORMS = 0.9
+"""The least share of its held-out inputs that a gate recognises in each other form."""
 
 
 class LinearGates:
     """Many gates, scored together in two matrix products."""
 
     def __init__(self, gates: Sequence[Weights], device: torch.device | None = None) -> None:
-        means, encoders = ([gate[name] for gate in gates] for name in ("means", "encoder"))
+        means, encoders = list(map(anchors, gates)), [gate["encoder"] for gate in gates]
         # With M = I - EᵀE, the error at mean m is xᵀMx - 2 xᵀMm + mᵀMm.
-        pulls = torch.cat([_leftover(gate, gate["means"]) for gate in gates])
+        pulls = torch.cat(list(map(_leftover, gates, means)))
         self._encoders = torch.stack(encoders).to(device)  # [gates, rank, width]
         self._scales = torch.stack([gate["scale"] for gate in gates]).to(device)  # [gates]
         self._pulls = pulls.to(device)  # [means, width]
@@ -47,11 +50,15 @@ class LinearGates:
         fitted = data.folds != VALIDATION_ONLY
         held_out = torch.empty(len(fitted))
         misses = torch.empty(len(fitted), len(settings.joints) + 1)
+        form_misses = [torch.empty(len(form.rows), misses.shape[1]) for form in data.forms]
         for fold in data.folds.unique():
             gate = _solve(data, fitted & (data.folds != fold), settings)
             for rows, features in data.features.chunks(data.folds == fold):
                 held_out[rows] = LinearGates([gate]).errors(features)[:, 0]
                 misses[rows] = _log_misses(gate, features, settings.joints)
+            for form, found in zip(data.forms, form_misses, strict=True):
+                unseen = data.folds[form.rows] == fold
+                found[unseen] = _log_misses(gate, form.features[unseen], settings.joints)
 
         gate = _solve(data, fitted, settings)
         stack = LinearGates([gate])
@@ -62,7 +69,9 @@ class LinearGates:
         gate["usual_error"] = (seen.mean() + held_out.mean()) / 2
         gate["scale"] = gate["usual_error"] / held_out.mean()
         gate["usual_misses"] = torch.stack([misses.mean(0), misses.std(0) + TINY])
-        gate["threshold"] = _standardise(gate, misses).quantile(settings.known_quantile)
+        limits = [_standardise(gate, found).quantile(KNOWN_IN_OTHER_FORMS) for found in form_misses]
+        limits.append(_standardise(gate, misses).quantile(settings.known_quantile))
+        gate["threshold"] = torch.stack(limits).max()
         return gate, float(gate["scale"] * held_out[validation_mask(data.folds)].mean())
 
 
@@ -74,6 +83,11 @@ def recognises(gate: Weights, features: Tensor, joints: Sequence[int]) -> Tensor
     return _standardise(gate, _log_misses(gate, features, joints)) <= gate["threshold"]
 
 
+def anchors(gate: Weights) -> Tensor:
+    """[forms * groups, width]: each group's mean, in each form. The original form comes first."""
+    return (gate["shifts"][:, None] + gate["means"]).flatten(0, 1)
+
+
 def spread(gate: Weights, shrinkage: float) -> Tensor:
     """[rank, width] rows D such that DᵀD is the covariance that the gate was fitted to."""
     encoder = gate["encoder"]
@@ -81,23 +95,16 @@ def spread(gate: Weights, shrinkage: float) -> Tensor:
 
 
 def _solve(data: GateData, mask: Tensor, settings: GateSettings) -> Weights:
-    counts = data.groups[mask].bincount()
-    width = data.features.width
-    means = torch.zeros(len(counts), width)
-    for rows, features in data.features.chunks(mask):
-        means.index_add_(0, data.groups[rows], features / counts[data.groups[rows], None])
-    covariance = torch.zeros(width, width)
-    for rows, features in data.features.chunks(mask):
-        residuals = features - means[data.groups[rows]]
-        covariance.addmm_(residuals.T, residuals, alpha=1 / int(counts.sum()))
-
-    variances, directions = torch.linalg.eigh(covariance.double())
+    means, covariance = moments(data.features, data.groups, mask)
+    variances, directions = torch.linalg.eigh(covariance)
     variances = variances[-settings.rank :].clamp(min=0)
     lengths = (variances / (variances + settings.shrinkage)).sqrt()
+    shifts = [(form.features - data.features[form.rows]).mean(0) for form in data.forms]
     return {
-        "means": means[counts > 0],
-        "encoder": (directions[:, -settings.rank :] * lengths).T.float(),
-        "samples": counts.sum(),
+        "means": means,
+        "shifts": torch.stack([torch.zeros(data.features.width), *shifts]),
+        "encoder": (directions[:, -settings.rank :] * lengths).T,
+        "samples": mask.sum(),
         "scale": torch.tensor(1.0),
     }
 
@@ -109,7 +116,7 @@ def _leftover(gate: Weights, rows: Tensor) -> Tensor:
 
 def _log_misses(gate: Weights, features: Tensor, joints: Sequence[int]) -> Tensor:
     """[batch, parts]: the log of the squared distance from each part to its reconstruction."""
-    means = gate["means"]
+    means = anchors(gate)
     pulls = _leftover(gate, means)
     nearest = ((means * pulls).sum(1) - 2 * features @ pulls.T).argmin(1)
     misses = (_leftover(gate, features) - pulls[nearest]).square()

@@ -1,24 +1,42 @@
 """What linear gates can tell about look-alike tasks from the statistics that they hold."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orchestrator.gating.linear import LinearGates, spread
+from orchestrator.gating.linear import LinearGates, anchors, spread
 from workloads.base import Weights
+from workloads.moments import whitening
 
-RIDGE = 0.15
+NEIGHBOURS = 10
+CLOSENESS_POWER = 3
+"""How fast a gate's say in a pooled covariance falls as its error grows."""
+RIDGE = 0.1
 """Added to every variance of a pooled covariance."""
 AMPLE_SAMPLES = 300
 """A gate with this many has its full say in a pooled covariance."""
+WHOLE_TASK_WEIGHT = 0.0025
+"""Of a squared distance to a task's centre, beside a cosine with its nearest group."""
+TWIN_GAP = 0.25
+"""Two tasks are twins if a change of form leaves less than this share of the gap between them."""
 
 DRAWS = 512
 UNMODELLED_ERROR = 0.25
 """The share of a gate's usual error that lies outside its code, where no draw can go."""
 SHARPNESS = 8.0
 """How fast the chance of losing an input falls with the log of the ratio of errors."""
+
+
+class Portrait(NamedTuple):
+    """One task, as a shared metric sees it."""
+
+    directions: Tensor
+    """[anchors, width] unit vectors."""
+    centres: Tensor
+    """[forms, width]: the mean of its groups' means, in each form that its inputs may take."""
 
 
 class SharedMetric:
@@ -28,22 +46,50 @@ class SharedMetric:
     over the neighbours, the covariance is better estimated and the same for all of them.
     """
 
-    def __init__(self, neighbours: Sequence[Weights], shrinkage: float) -> None:
-        says = torch.stack([gate["samples"] for gate in neighbours]).clamp(max=AMPLE_SAMPLES)
-        rows = torch.cat(
-            [
-                spread(gate, shrinkage) * (say / says.sum()).sqrt()
-                for gate, say in zip(neighbours, says, strict=True)
-            ]
-        )
-        identity = torch.eye(rows.shape[1])
-        root = torch.linalg.cholesky(rows.T @ rows + RIDGE * identity)
-        self._whitening = torch.linalg.solve_triangular(root, identity, upper=False).T
-        self._centre = torch.cat([gate["means"] for gate in neighbours]).mean(0)
+    def __init__(self, gates: Sequence[Weights], errors: Sequence[float], shrinkage: float) -> None:
+        """The gates come nearest first, each with its error on the first one's means."""
+        closeness = (errors[1] / torch.tensor(errors)).clamp(max=1) ** CLOSENESS_POWER
+        says = closeness * torch.stack([gate["samples"] for gate in gates]).clamp(max=AMPLE_SAMPLES)
+        says /= says.sum()
+        centres = torch.stack([gate["means"].mean(0) for gate in gates])
+        within, between = [], []
+        for gate, say in zip(gates, says, strict=True):
+            means = gate["means"]
+            within.append(spread(gate, shrinkage) * say.sqrt())
+            between.append((means - means.mean(0)) * (say / len(means)).sqrt())
+        rows = torch.cat(within)
+        self._whitening = whitening(rows.T @ rows, RIDGE)
+        self._centre = says @ centres
+        self._originals = self.whiten(centres)
+        _, sizes, axes = torch.linalg.svd(torch.cat(between) @ self._whitening, full_matrices=False)
+        self._group_axes = axes * (sizes / (1 + sizes.square()).sqrt())[:, None]
 
-    def directions(self, features: Tensor) -> Tensor:
-        """Unit vectors, whose products are the likeness of an input and a class mean."""
-        return F.normalize((features - self._centre) @ self._whitening, dim=1)
+    def whiten(self, features: Tensor) -> Tensor:
+        return (features - self._centre) @ self._whitening
+
+    def portrait(self, gate: Weights) -> Portrait:
+        """A form that makes the task a neighbour's twin is left to that neighbour."""
+        centres = self.whiten(gate["means"].mean(0) + gate["shifts"])
+        gaps = self._gaps(centres, self._originals)
+        own = (gaps >= TWIN_GAP * gaps[0]).all(1)
+        own[0] = True  # whatever rounding makes of a gap of nothing
+        directions = F.normalize(self.whiten(anchors(gate)), dim=1).unflatten(0, (len(own), -1))
+        return Portrait(directions[own].flatten(0, 1), centres[own])
+
+    def likeness(self, white: Tensor, task: Portrait) -> Tensor:
+        """[batch]: how like the task's nearest group each whitened input is, and like the whole."""
+        to_group = (F.normalize(white, dim=1) @ task.directions.T).amax(1)
+        return to_group - WHOLE_TASK_WEIGHT * self._gaps(white, task.centres).amin(1)
+
+    def _gaps(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """Squared distances, with the ways in which groups differ counted as noise.
+
+        What is left is what all of a task's groups share, such as a camera. That tells apart tasks
+        that show the same things.
+        """
+        gaps = rows[:, None] - columns
+        distances: Tensor = gaps.square().sum(2) - (gaps @ self._group_axes.T).square().sum(2)
+        return distances
 
 
 def share_taken(old: Weights, new: Weights, shrinkage: float) -> float:

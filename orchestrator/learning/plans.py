@@ -8,6 +8,7 @@ from dataclasses import replace
 from orchestrator.learning.options import LearnOptions
 from workloads.base import Choices, Plan, Trained
 
+PACES = (0.4, 1.0, 2.5)
 DISTILLATION_WEIGHTS = (0.3, 1.0, 3.0)
 
 
@@ -22,8 +23,8 @@ def alternatives(default: Plan, choices: Choices, options: LearnOptions) -> list
             starts += [replace(child, transfer="lwf", distillation=w) for w in DISTILLATION_WEIGHTS]
     depths = choices.depths if options.depth is None else [options.depth]
     others = [
-        replace(start, depth=depth, rate=rate)
-        for start, depth, rate in itertools.product(starts, depths, choices.rates)
+        replace(start, depth=depth, pace=pace)
+        for start, depth, pace in itertools.product(starts, depths, PACES)
         if depth != 0 and (start.parent is None or (depth or 0) >= (choices.inherited_depth or 0))
     ]
     return random.Random(0).sample(others, min(options.tune - 1, len(others)))
@@ -49,7 +50,7 @@ def explain(
             side = "above" if related[parent] > threshold else "not above"
             why += f", which is {side} the threshold of {threshold:g} for LwF"
     if searched:
-        why += f". The best of {len(plans)} plans has a rate of {plan.rate:g}"
+        why += f". The best of {len(plans)} plans has {plan.pace:g} times the usual rate"
         why += (
             f" and a distillation weight of {plan.distillation:g}" if plan.transfer == "lwf" else ""
         )

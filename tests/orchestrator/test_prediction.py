@@ -66,6 +66,15 @@ def test_a_strange_image_is_unknown_unless_told_otherwise(ensemble):
     assert unknown["nearest"].items() < forced.items()
 
 
+@pytest.mark.parametrize(
+    "change", [lambda image: image.convert("L"), lambda image: encoded(image, "JPEG", quality=90)]
+)
+def test_a_drawing_is_still_known_in_grey_or_as_a_jpeg(ensemble, change):
+    metrics = ensemble.evaluate({"shapes": [(change(i), label) for i, label in shapes(25, 5)]})
+    assert metrics["routing_accuracy"] == 1
+    assert metrics["rejected"] <= 0.25
+
+
 def test_naming_the_task_skips_the_gates(ensemble):
     [answer] = ensemble.predict(shapes(1)[0][0], task="digits")
     assert answer["task"] == "digits"

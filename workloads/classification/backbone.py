@@ -2,10 +2,10 @@
 
 import copy
 from pathlib import Path
+from statistics import median
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 import torchvision
 from pydantic import Field
 from timm.layers import Attention
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from workloads.base import Weights
 from workloads.classification import pretrained
 from workloads.classification.blocks import cut, is_faithful, uncut
+from workloads.classification.features import average, centre, join, overall, standardise
 from workloads.errors import ExpertGateError, first_line
 from workloads.hardware import best_device, best_dtype
 from workloads.settings import Settings
@@ -135,6 +136,10 @@ class Backbone:
         """A float32 copy of the last blocks, under the names that they have in the whole chain."""
         return copy.deepcopy(self._original[len(self) - depth :])
 
+    def weight_scale(self) -> float:
+        """The standard deviation of a typical matrix or kernel."""
+        return median(float(w.std()) for w in self._original.parameters() if w.ndim > 1)
+
     def normalise(self, pixels: Tensor) -> Tensor:
         """[batch, side, side, 3] bytes to [batch, 3, side, side] floats."""
         return (pixels.to(self.device).permute(0, 3, 1, 2) - self._mean) / self._std
@@ -148,9 +153,8 @@ class Backbone:
         return activations
 
     def gate_features(self, activations: list[Tensor]) -> Tensor:
-        if self.settings.preset == "paper":  # the last convolution's output, standardised
-            maps = [x for x in activations if x.ndim > 2]
-            return _standardise(pool(maps[-1], self.settings.prefix_tokens)[0])
+        if self.settings.preset == "paper":  # the last convolution's output
+            return standardise(overall(_last_map(activations), self.settings.prefix_tokens))
         return join(self._views(activations))
 
     def content_width(self) -> int:
@@ -159,38 +163,21 @@ class Backbone:
         *content, _ = self._views(self.run(torch.zeros(1, 3, side, side, device=self.device)))
         return sum(view.shape[1] for view in content)
 
+    def branch_features(self, last: Tensor) -> Tensor:
+        """What a branch's head reads, from the output of its last block."""
+        return join([view(last, self.settings.prefix_tokens) for view in (overall, centre)])
+
     def _views(self, activations: list[Tensor]) -> list[Tensor]:
-        """Summaries from the last block, and from three quarters and a quarter of the way up."""
+        """Two summaries from the top, then those from three quarters and a quarter of the way."""
         prefix = self.settings.prefix_tokens
         lower = [activations[1 + quarters * len(self) // 4] for quarters in (3, 1)]
         return [
-            pool(activations[-1], prefix)[0],
-            *(_standardise(pool(x, prefix)[-1]) for x in lower),
+            overall(activations[-1], prefix),
+            centre(_last_map(activations), prefix),
+            *(standardise(average(x, prefix)) for x in lower),
         ]
 
-    def head_features(self, last: Tensor) -> Tensor:
-        """What a head reads, from the output of the backbone's last block or an expert's."""
-        return join(pool(last, self.settings.prefix_tokens))
 
-
-def pool(activation: Tensor, prefix_tokens: int) -> list[Tensor]:
-    """[batch, channels] summaries: the class token if there is one, then the mean over space."""
-    x = activation.float()
-    if x.ndim == 2:
-        return [x]
-    if x.ndim == 3:
-        mean = x[:, prefix_tokens:].mean(1)
-        return [x[:, 0], mean] if prefix_tokens else [mean]
-    channels_last = x.shape[2] != x.shape[3]  # maps are square
-    return [x.mean((1, 2) if channels_last else (2, 3))]
-
-
-def join(parts: list[Tensor]) -> Tensor:
-    """Set summaries side by side with equal weight, at a mean square of 1."""
-    joined = torch.cat([F.normalize(part, dim=1) for part in parts], 1)
-    scale: float = (joined.shape[1] / len(parts)) ** 0.5
-    return joined * scale
-
-
-def _standardise(summary: Tensor) -> Tensor:
-    return F.layer_norm(summary, summary.shape[1:])
+def _last_map(activations: list[Tensor]) -> Tensor:
+    """Some networks end in layers that have no extent in space."""
+    return [x for x in activations if x.ndim > 2][-1]

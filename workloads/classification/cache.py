@@ -32,7 +32,7 @@ class TaskCache:
         self.training = ~self.validation
         self.pixels = Rows(folder / "pixels")
         self.gate_features = Rows(folder / "gate-features")
-        self.head_features = Rows(folder / "head-features")
+        self.branch_features = Rows(folder / "branch-features")
 
     @classmethod
     def write(cls, data: Any, folder: Path, backbone: Backbone, advance: Advance) -> Self:
@@ -44,7 +44,7 @@ class TaskCache:
             activations = backbone.run(backbone.normalise(pixels))
             Rows(folder / "pixels").append(pixels)
             Rows(folder / "gate-features").append(backbone.gate_features(activations))
-            Rows(folder / "head-features").append(backbone.head_features(activations[-1]))
+            Rows(folder / "branch-features").append(backbone.branch_features(activations[-1]))
             names += [sample.truth for sample, _ in batch]
             set_aside += [validation_only for _, validation_only in batch]
             digests += [hashlib.sha256(image.tobytes()).digest() for image in pixels.numpy()]

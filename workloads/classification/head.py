@@ -1,5 +1,6 @@
-"""Logistic regression on fixed features: a whole expert by itself, and the start of a deep one."""
+"""Logistic regression on fixed features: a whole expert by itself, and the start of a branch."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,9 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workloads.classification.cache import TaskCache
+from workloads.moments import moments, whitening
 from workloads.rows import Rows
 
 PENALTIES = (0.3, 0.03, 0.003, 0.0003)
+RIDGE = 0.5
+"""Directions in which a class varies by more than this are scaled down before the fit."""
 TEMPERATURES = torch.logspace(-1.5, 1, 61)
 
 
@@ -17,15 +21,16 @@ TEMPERATURES = torch.logspace(-1.5, 1, 61)
 class Verdict:
     """How some logits fare on the validation data, with every class counting equally."""
 
-    accuracy: float
+    logits: Tensor
+    """At the temperature that best calibrates them."""
     temperature: float
-    """The one that best calibrates them."""
+    accuracy: float
     log_loss: float
-    """At that temperature."""
 
     @property
     def score(self) -> float:
-        return self.accuracy - 1e-6 * self.log_loss  # the loss only breaks ties
+        """Half accuracy, and half the right class's mean probability, which luck sways less."""
+        return (self.accuracy + math.exp(-self.log_loss)) / 2
 
 
 @dataclass(frozen=True)
@@ -37,37 +42,53 @@ class Probe:
     verdict: Verdict
 
 
+class Regression:
+    """Fits heads to some rows, with weights penalised by how much the classes vary along them."""
+
+    def __init__(self, features: Rows, cache: TaskCache, mask: Tensor) -> None:
+        self._features, self._cache, self._mask = features, cache, mask
+        means, covariance = moments(features, cache.labels, mask)
+        self._centre = means.mean(0)
+        self._whitening = whitening(covariance / RIDGE, 1)
+
+    def fit(self, penalty: float) -> nn.Linear:
+        cache = self._cache
+        white = nn.Linear(self._features.width, len(cache.classes))
+        nn.init.zeros_(white.weight)
+        nn.init.zeros_(white.bias)
+        weights = cache.class_weights(self._mask) / self._mask.sum()
+        optimizer = torch.optim.LBFGS(
+            white.parameters(), max_iter=60, history_size=10, line_search_fn="strong_wolfe"
+        )
+
+        def loss() -> Tensor:
+            optimizer.zero_grad()
+            total = penalty * white.weight.square().sum()
+            total.backward()
+            for rows, chunk in self._features.chunks(self._mask):
+                logits = F.linear(chunk, *self._unwhiten(white))
+                part = F.cross_entropy(logits, cache.labels[rows], weights, reduction="sum")
+                part.backward()
+                total = total.detach() + part.detach()
+            return total
+
+        optimizer.step(loss)
+        white.weight.data, white.bias.data = (part.detach() for part in self._unwhiten(white))
+        return white
+
+    def _unwhiten(self, head: nn.Linear) -> tuple[Tensor, Tensor]:
+        weight = head.weight @ self._whitening.T
+        return weight, head.bias - weight @ self._centre
+
+
 def probe(features: Rows, cache: TaskCache) -> Probe:
-    probes = []
+    regression, probes = Regression(features, cache, cache.training), []
     for penalty in PENALTIES:
-        head = fit_head(features, cache, cache.training, penalty)
+        head = regression.fit(penalty)
         with torch.no_grad():
             logits = torch.cat([head(chunk) for _, chunk in features.chunks(cache.validation)])
         probes.append(Probe(head, penalty, judge(logits, cache)))
     return min(probes, key=lambda probe: probe.verdict.log_loss)
-
-
-def fit_head(features: Rows, cache: TaskCache, mask: Tensor, penalty: float) -> nn.Linear:
-    head = nn.Linear(features.width, len(cache.classes))
-    nn.init.zeros_(head.weight)
-    nn.init.zeros_(head.bias)
-    weights = cache.class_weights(mask) / mask.sum()
-    optimizer = torch.optim.LBFGS(
-        head.parameters(), max_iter=60, history_size=10, line_search_fn="strong_wolfe"
-    )
-
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        total = penalty * head.weight.square().sum()
-        total.backward()
-        for indices, chunk in features.chunks(mask):
-            part = F.cross_entropy(head(chunk), cache.labels[indices], weights, reduction="sum")
-            part.backward()
-            total = total.detach() + part.detach()
-        return total
-
-    optimizer.step(loss)
-    return head
 
 
 def judge(logits: Tensor, cache: TaskCache) -> Verdict:
@@ -82,14 +103,12 @@ def judge(logits: Tensor, cache: TaskCache) -> Verdict:
             for t in TEMPERATURES
         ]
     )
-    accuracy = weights @ (logits.argmax(1) == labels).float()
-    return Verdict(
-        round(float(accuracy), 4), float(TEMPERATURES[losses.argmin()]), float(losses.min())
-    )
+    temperature = float(TEMPERATURES[losses.argmin()])
+    accuracy = round(float(weights @ (logits.argmax(1) == labels).float()), 4)
+    return Verdict(logits / temperature, temperature, accuracy, float(losses.min()))
 
 
 @torch.no_grad()
-def calibrate(head: nn.Linear, temperature: float) -> nn.Linear:
+def scale(head: nn.Module, factor: float) -> None:
     for parameter in head.parameters():
-        parameter.div_(temperature)
-    return head
+        parameter.mul_(factor)

@@ -16,18 +16,39 @@ MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")
 TOO_LARGE = f"The image has more than {MAX_PIXELS // 10**6} megapixels. Scale it down."
 
+Source = Path | bytes | Image.Image
+
 # MAX_PIXELS refuses such an image just after Pillow has warned of it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def to_pixels(source: Path | bytes | Image.Image, size: int) -> Tensor:
+def to_pixels(source: Source, size: int) -> Tensor:
     """[size, size, 3] bytes: the whole image, upright, squeezed into a square."""
+    image = _decode(source).resize((size, size), Image.Resampling.BICUBIC, reducing_gap=3)
+    return torch.from_numpy(np.array(image))
+
+
+def to_image(source: Source, longest: int) -> Image.Image:
+    """Upright and in RGB, with no side longer than this."""
+    image = _decode(source)
+    image.thumbnail((longest, longest))
+    return image
+
+
+def to_png(pixels: Tensor, side: int = 112) -> bytes:
+    image = Image.fromarray(pixels.numpy())
+    image.thumbnail((side, side))
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def _decode(source: Source) -> Image.Image:
     try:
         if isinstance(source, Image.Image):
-            return _square(source, size)
+            return _upright(source)
         file = io.BytesIO(source) if isinstance(source, bytes) else source
         with Image.open(file, formats=FORMATS) as image:
-            return _square(image, size)
+            return _upright(image)
     except Image.DecompressionBombError:
         raise ExpertGateError(TOO_LARGE) from None
     except UnidentifiedImageError:
@@ -40,19 +61,10 @@ def to_pixels(source: Path | bytes | Image.Image, size: int) -> Tensor:
         ) from None
 
 
-def to_png(pixels: Tensor, side: int = 112) -> bytes:
-    image = Image.fromarray(pixels.numpy())
-    image.thumbnail((side, side))
-    image.save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
-
-
-def _square(image: Image.Image, size: int) -> Tensor:
+def _upright(image: Image.Image) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise ExpertGateError(TOO_LARGE)
-    image = _rgb(ImageOps.exif_transpose(image))
-    image = image.resize((size, size), Image.Resampling.BICUBIC, reducing_gap=3)
-    return torch.from_numpy(np.array(image))
+    return _rgb(ImageOps.exif_transpose(image))
 
 
 def _rgb(image: Image.Image) -> Image.Image:

@@ -1,111 +1,124 @@
 """Decides, on validation data, what form a new expert takes, and trains it."""
 
+import copy
 import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
-from workloads.base import VALIDATION_ONLY, Choices, Plan, SavedExpert, Trained, Trainer
+from workloads.base import VALIDATION_ONLY, Plan, SavedExpert, Trained, Trainer
 from workloads.classification.backbone import Backbone
 from workloads.classification.cache import TaskCache
-from workloads.classification.expert import Classifier
-from workloads.classification.head import Probe, Verdict, calibrate, fit_head, probe
-from workloads.classification.tuning import RATE, Tuning
-from workloads.errors import ExpertGateError
-from workloads.rows import Rows
+from workloads.classification.depths import depth_of, depths_to_try
+from workloads.classification.expert import Branch, Classifier
+from workloads.classification.head import Probe, Regression, Verdict, judge, probe, scale
+from workloads.classification.tuning import Tuning
 
-GOOD_ENOUGH = 0.9
-"""A head that validates this well leaves too little for tuning to win."""
-TUNED_SHARE = 0.7
-"""Of the backbone's blocks."""
-SEARCHED_SHARES = (0.15, 0.45, TUNED_SHARE, 1.0)
+WORTHWHILE_GAIN = 0.01
+"""In validation score. A deeper expert costs disk and time, so it has to earn its place."""
+BRANCH_SHARES = (0.25, 0.5, 0.75, 1.0)
+"""Of an expert's logits. The head has the rest."""
 
 
-def train_expert(backbone: Backbone, cache: TaskCache, plan: Plan, trainer: Trainer) -> Trained:
-    check_plan(plan, backbone)
-    plain = probe(cache.head_features, cache)
-    story = f"A head on the frozen backbone validates at {plain.verdict.accuracy:.1%}"
-    if plan.depth == 0:
-        return _head_only(backbone, cache, plain, f"{story}, and the depth is fixed at 0.")
-    if plan.open and plain.verdict.accuracy >= GOOD_ENOUGH:
-        return _head_only(backbone, cache, plain, f"{story}, which leaves little to tune.")
-
-    parent, start, aside = _choose_start(backbone, cache, plan, plain)
-    depth = plan.depth or max(round(TUNED_SHARE * len(backbone)), _depth(parent))
-    blocks = Classifier.load(backbone, parent, depth).blocks if parent else backbone.top(depth)
-    expert = Classifier(backbone, blocks, start.head, cache.classes)
-    transfer = plan.transfer if parent else "finetune"
-    teacher = Classifier.load(backbone, parent, depth) if parent and transfer == "lwf" else None
-    tuning = Tuning(expert, cache, teacher, plan)
-    fit = trainer.fit(tuning)
-    tuned = tuning.verdict()
-
-    story += f"{aside}. Tuning {depth} of {len(backbone)} blocks gives {tuned.accuracy:.1%}"
-    if plan.open and tuned.accuracy <= plain.verdict.accuracy:
-        return _head_only(backbone, cache, plain, f"{story}, so the head is kept.")
-    calibrate(expert.head, tuned.temperature)
-    saved = _save(expert, cache, tuned)
-    return Trained(saved, bool(parent), transfer, f"{story}.", tuned.score, fit.losses)
+@dataclass(frozen=True)
+class Candidate:
+    verdict: Verdict
+    branch: Branch | None = None
+    share: float = 0
+    inherited: bool = False
+    losses: dict[str, float] = field(default_factory=dict)
 
 
-def search_choices(backbone: Backbone, parent: SavedExpert | None) -> Choices:
-    depths = sorted({max(1, round(share * len(backbone))) for share in SEARCHED_SHARES})
-    return Choices(depths, [RATE * factor for factor in (0.4, 1, 2.5)], _depth(parent) or None)
+class Training:
+    """The making of one expert."""
 
+    def __init__(self, backbone: Backbone, cache: TaskCache, plan: Plan, trainer: Trainer) -> None:
+        self._backbone, self._cache, self._plan, self._trainer = backbone, cache, plan, trainer
+        self._plain = probe(cache.gate_features, cache)
+        self._story = [f"A head on the frozen backbone validates at {_percent(self._plain)}"]
 
-def check_plan(plan: Plan, backbone: Backbone) -> None:
-    if plan.depth is not None and plan.depth > len(backbone):
-        raise ExpertGateError(
-            f"The backbone has {len(backbone)} blocks. Give a --depth from 0 to {len(backbone)}."
+    def run(self) -> Trained:
+        plan = self._plan
+        best = Candidate(self._plain.verdict)
+        depths = depths_to_try(plan, len(self._backbone), best.verdict.accuracy)
+        for depth in depths:
+            tuned = self._tune(depth)
+            if not plan.open or tuned.verdict.score > best.verdict.score + WORTHWHILE_GAIN:
+                best = tuned
+        if plan.open and not depths:
+            self._story.append("That leaves little to tune")
+        elif plan.open:
+            kept = f"the branch of {best.branch.depth} is" if best.branch else "the head alone is"
+            self._story.append(f"By accuracy and confidence, {kept} kept")
+        transfer = plan.transfer if best.inherited else "finetune" if best.branch else "head"
+        reason = ". ".join(self._story) + "."
+        score = best.verdict.score
+        return Trained(self._save(best), best.inherited, transfer, reason, score, best.losses)
+
+    def _tune(self, depth: int) -> Candidate:
+        backbone, plan = self._backbone, self._plan
+        parent = plan.parent if self._inherits(depth) else None
+        blocks = Branch.load(backbone, parent, depth).blocks if parent else backbone.top(depth)
+        start = self._parents_probe if parent else self._backbones_probe
+        branch = Branch(backbone, blocks, copy.deepcopy(start.head))
+        distils = parent is not None and plan.transfer == "lwf"
+        teacher = Branch.load(backbone, parent, depth) if parent and distils else None
+        tuning = Tuning(branch, self._cache, teacher, plan)
+        losses = self._trainer.fit(tuning).losses
+
+        own = tuning.verdict()
+        scale(branch.head, 1 / own.temperature)
+        blends = {
+            share: judge(self._plain.verdict.logits.lerp(own.logits, share), self._cache)
+            for share in ((1.0,) if backbone.settings.preset == "paper" else BRANCH_SHARES)
+        }
+        share = min(blends, key=lambda share: blends[share].log_loss)
+        self._story.append(
+            f"Tuning {depth} of {len(backbone)} blocks, from "
+            f"{'the parent' if parent else 'the backbone'}, gives {blends[share].accuracy:.1%}"
         )
-    if not (plan.insist and plan.parent):
-        return
-    inherited = _depth(plan.parent)
-    if inherited == 0:
-        raise ExpertGateError(
-            "The parent is only a head, so it has no weights to pass on. "
-            "Name a deeper one with --parent, or leave out --parent and --transfer."
-        )
-    if plan.depth is not None and plan.depth < inherited:
-        raise ExpertGateError(
-            f"A child is at least as deep as its parent. Give a --depth of {inherited} or more."
+        return Candidate(blends[share], branch, share, parent is not None, losses)
+
+    def _inherits(self, depth: int) -> bool:
+        """The parent is the start if it fits, unless the backbone validates better."""
+        if not 0 < depth_of(self._plan.parent) <= depth:
+            return False
+        return (
+            self._plan.insist
+            or self._parents_probe.verdict.score >= self._backbones_probe.verdict.score
         )
 
+    @cached_property
+    def _backbones_probe(self) -> Probe:
+        return probe(self._cache.branch_features, self._cache)
 
-def _choose_start(
-    backbone: Backbone, cache: TaskCache, plan: Plan, plain: Probe
-) -> tuple[SavedExpert | None, Probe, str]:
-    """The parent if it is worth inheriting from, the head to start with, and a clause on why."""
-    if plan.parent is None:
-        return None, plain, ""
-    if _depth(plan.parent) == 0:
-        return None, plain, "; the related expert is only a head, with nothing to pass on"
-    if plan.depth is not None and plan.depth < _depth(plan.parent):
-        return None, plain, "; the related expert is deeper than the depth asked for"
-    seeded = probe(_features(Classifier.load(backbone, plan.parent).for_inference(), cache), cache)
-    aside = f", and one on the related expert's blocks at {seeded.verdict.accuracy:.1%}"
-    if plan.insist or seeded.verdict.accuracy >= plain.verdict.accuracy:
-        return plan.parent, seeded, aside
-    return None, plain, f"{aside}, so the backbone is the better start"
+    @cached_property
+    def _parents_probe(self) -> Probe:
+        assert self._plan.parent
+        cache, branch = self._cache, Branch.load(self._backbone, self._plan.parent).for_inference()
+        activations = cache.activations(self._backbone, branch.depth)
+        owner = hashlib.sha256(branch.head.weight.cpu().numpy().tobytes()).hexdigest()
+        features = cache.derived(
+            f"features-{owner}", torch.no_grad()(lambda rows: branch.features(activations[rows]))
+        )
+        found = probe(features, cache)
+        self._story.append(
+            f"As a start for tuning, the related expert's last block validates at "
+            f"{_percent(found)} and the backbone's at {_percent(self._backbones_probe)}"
+        )
+        return found
 
-
-@torch.no_grad()
-def _features(expert: Classifier, cache: TaskCache) -> Rows:
-    activations = cache.activations(expert.backbone, expert.depth)
-    owner = hashlib.sha256(expert.head.weight.cpu().numpy().tobytes()).hexdigest()
-    return cache.derived(f"features-{owner}", lambda rows: expert.features(activations[rows]))
-
-
-def _head_only(backbone: Backbone, cache: TaskCache, plain: Probe, reason: str) -> Trained:
-    """The choices are made, so the head may now learn from the held-out fold too."""
-    head = fit_head(cache.head_features, cache, cache.folds != VALIDATION_ONLY, plain.penalty)
-    calibrate(head, plain.verdict.temperature)
-    expert = Classifier(backbone, backbone.top(0), head, cache.classes)
-    return Trained(_save(expert, cache, plain.verdict), False, "head", reason, plain.verdict.score)
+    def _save(self, best: Candidate) -> SavedExpert:
+        """The choices are made, so the head may now learn from the held-out fold too."""
+        cache, plain, verdict = self._cache, self._plain, best.verdict
+        regression = Regression(cache.gate_features, cache, cache.folds != VALIDATION_ONLY)
+        sharpness = 1 / verdict.temperature if best.branch else 1
+        head = regression.fit(plain.penalty)
+        scale(head, sharpness * (1 - best.share) / plain.verdict.temperature)
+        expert = Classifier(cache.classes, head, best.branch, sharpness * best.share)
+        return expert.save(samples=len(cache.labels), validation_accuracy=verdict.accuracy)
 
 
-def _save(expert: Classifier, cache: TaskCache, verdict: Verdict) -> SavedExpert:
-    return expert.save(samples=len(cache.labels), validation_accuracy=verdict.accuracy)
-
-
-def _depth(expert: SavedExpert | None) -> int:
-    return int(expert.details["depth"]) if expert else 0
+def _percent(found: Probe) -> str:
+    return f"{found.verdict.accuracy:.1%}"

@@ -1,4 +1,4 @@
-"""Training a deep expert, by fine-tuning or by Learning without Forgetting."""
+"""Training a branch, by fine-tuning or by Learning without Forgetting."""
 
 import copy
 import math
@@ -11,19 +11,29 @@ from torch import Tensor, nn
 
 from workloads.base import Plan
 from workloads.batching import BATCH_SIZE
+from workloads.classification.backbone import Backbone
 from workloads.classification.cache import TaskCache
-from workloads.classification.expert import Classifier
+from workloads.classification.depths import FEW, share_of
+from workloads.classification.expert import Branch
 from workloads.classification.head import Verdict, judge
 
 BATCH = 16
 EPOCHS = 8
 PATIENCE = 5
-RATE = 5e-5
+RELATIVE_RATE = 0.0023
 HEAD_RATE_FACTOR = 3
 LABEL_SMOOTHING = 0.1
 DISTILLATION_TEMPERATURE = 2.0
 LEAST_CROP = 0.75
 """Of an image's side."""
+
+
+def usual_rate(backbone: Backbone, depth: int) -> float:
+    """Adam's steps do not grow with the weights, and one network's can be 16 times another's.
+
+    The fewer the blocks that learn, the further each may move.
+    """
+    return RELATIVE_RATE * backbone.weight_scale() * len(backbone) / depth
 
 
 def distillation_loss(student: Tensor, teacher: Tensor) -> Tensor:
@@ -51,20 +61,20 @@ class Objective(nn.Module):
     """The new task's loss. Given a teacher, its head stays on and is held to its old outputs."""
 
     def __init__(
-        self, expert: Classifier, weights: Tensor, teacher: Classifier | None, distillation: float
+        self, branch: Branch, weights: Tensor, teacher: Branch | None, distillation: float
     ) -> None:
         super().__init__()
         self.distillation = distillation
-        self.expert = expert.requires_grad_(True)
-        self.class_weights = weights.to(expert.backbone.device)
+        self.branch = branch.requires_grad_(True)
+        self.class_weights = weights.to(branch.backbone.device)
         self.old_head = copy.deepcopy(teacher.head).requires_grad_(True) if teacher else None
         self.teach = teacher.for_inference().forward if teacher else None
 
     def forward(self, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
         activations, labels = batch
-        features = self.expert.features(activations)
+        features = self.branch.features(activations)
         errors = F.cross_entropy(
-            self.expert.head(features), labels, reduction="none", label_smoothing=LABEL_SMOOTHING
+            self.branch.head(features), labels, reduction="none", label_smoothing=LABEL_SMOOTHING
         )
         terms = {"task": (errors * self.class_weights[labels]).mean()}
         if self.old_head and self.teach:
@@ -75,27 +85,27 @@ class Objective(nn.Module):
 
 
 class Tuning:
-    """The lesson that tunes an expert's blocks and head together."""
+    """The lesson that tunes a branch's blocks and head together."""
 
     def __init__(
-        self, expert: Classifier, cache: TaskCache, teacher: Classifier | None, plan: Plan
+        self, branch: Branch, cache: TaskCache, teacher: Branch | None, plan: Plan
     ) -> None:
-        self._expert = expert
+        self._branch = branch
         self._cache = cache
         self.objective = Objective(
-            expert, cache.class_weights(cache.training), teacher, plan.distillation
+            branch, cache.class_weights(cache.training), teacher, plan.distillation
         )
-        self._rate = plan.rate or RATE
-        self.title = f"{'LwF on' if teacher else 'fine-tuning'} {expert.depth} blocks"
+        self._rate = plan.pace * usual_rate(branch.backbone, branch.depth)
+        self.title = f"{'LwF on' if teacher else 'fine-tuning'} {branch.depth} blocks"
         self.epochs = EPOCHS
         # Weights left in mid-cycle are poor, so give up only if the plain head can take over.
         self.patience = PATIENCE if plan.open else EPOCHS
         self.steps_per_epoch = math.ceil(int(cache.training.sum()) / BATCH)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        heads = [self._expert.head, self.objective.old_head]
+        heads = [self._branch.head, self.objective.old_head]
         return [
-            {"params": list(self._expert.blocks.parameters()), "lr": self._rate},
+            {"params": list(self._branch.blocks.parameters()), "lr": self._rate},
             {
                 "params": [p for head in heads if head for p in head.parameters()],
                 "lr": HEAD_RATE_FACTOR * self._rate,
@@ -103,13 +113,17 @@ class Tuning:
         ]
 
     def batches(self, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
-        backbone = self._expert.backbone
+        backbone, depth = self._branch.backbone, self._branch.depth
         generator = torch.Generator().manual_seed(epoch)
         rows = self._cache.training.nonzero()[:, 0]
         shuffled = rows[torch.randperm(len(rows), generator=generator)]
         for indices in shuffled.tensor_split(self.steps_per_epoch):
-            images = random_crops(backbone.normalise(self._cache.pixels[indices]), generator)
-            activations = backbone.run(images, self._expert.depth)[-1]
+            if depth <= share_of(len(backbone), FEW):
+                # Crops would mean running the frozen blocks again, at several times the cost.
+                activations = self._cache.activations(backbone, depth)[indices]
+            else:
+                images = random_crops(backbone.normalise(self._cache.pixels[indices]), generator)
+                activations = backbone.run(images, depth)[-1]
             yield activations, self._cache.labels[indices].to(backbone.device)
 
     def validate(self) -> float:
@@ -117,7 +131,7 @@ class Tuning:
 
     @torch.no_grad()
     def verdict(self) -> Verdict:
-        activations = self._cache.activations(self._expert.backbone, self._expert.depth)
+        activations = self._cache.activations(self._branch.backbone, self._branch.depth)
         batches = self._cache.validation.nonzero()[:, 0].split(BATCH_SIZE)
-        logits = torch.cat([self._expert(activations[rows]).cpu() for rows in batches])
+        logits = torch.cat([self._branch(activations[rows]).cpu() for rows in batches])
         return judge(logits, self._cache)

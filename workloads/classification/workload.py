@@ -33,10 +33,12 @@ from workloads.classification.backbone import (
 from workloads.classification.cache import TaskCache
 from workloads.classification.data.sources import read_inputs, read_split
 from workloads.classification.demo import write_demo
+from workloads.classification.depths import check_depth, depth_of, searched_depths
 from workloads.classification.expert import Classifier
+from workloads.classification.forms import other_forms
 from workloads.classification.images import to_pixels, to_png
 from workloads.classification.survey import survey
-from workloads.classification.training import check_plan, search_choices, train_expert
+from workloads.classification.training import Training
 from workloads.errors import ExpertGateError
 from workloads.settings import PAPER_GATES, GateSettings
 
@@ -65,18 +67,20 @@ class Classification:
 
     def cache(self, data: Any, folder: Path, advance: Advance) -> GateData:
         cache = TaskCache.write(data, folder, self.backbone, advance)
-        return GateData(cache.gate_features, cache.labels, cache.folds)
+        forms = other_forms(data, cache, self.backbone)
+        return GateData(cache.gate_features, cache.labels, cache.folds, forms)
 
     def check(self, plan: Plan) -> None:
-        check_plan(plan, self.backbone)
+        check_depth(plan, len(self.backbone))
 
     def train(self, folder: Path, plan: Plan, trainer: Trainer) -> Trained:
         if self.backbone.settings.preset == "paper" and plan.depth is None:
             plan = replace(plan, depth=len(self.backbone))
-        return train_expert(self.backbone, TaskCache(folder), plan, trainer)
+        self.check(plan)
+        return Training(self.backbone, TaskCache(folder), plan, trainer).run()
 
     def choices(self, parent: SavedExpert | None) -> Choices:
-        return search_choices(self.backbone, parent)
+        return Choices(searched_depths(len(self.backbone)), depth_of(parent) or None)
 
     def inputs(self, source: Any) -> Iterator[Sample]:
         return read_inputs(source)
@@ -102,7 +106,7 @@ class Classification:
         return to_png(prepared)
 
     def expert(self, saved: SavedExpert) -> Classifier:
-        return Classifier.load(self.backbone, saved).for_inference()
+        return Classifier.load(self.backbone, saved)
 
     def measure(self, outcome: Outcome) -> dict[str, float]:
         right = outcome.right_task and outcome.answer["label"] == outcome.truth

@@ -6,7 +6,7 @@ import torch
 from orchestrator.gating.gate import KINDS
 from orchestrator.gating.linear import LinearGates, recognises, spread
 from orchestrator.gating.rivalry import SharedMetric
-from workloads.base import VALIDATION_ONLY, GateData
+from workloads.base import VALIDATION_ONLY, Form, GateData
 from workloads.rows import Rows
 from workloads.settings import GateSettings
 
@@ -22,15 +22,23 @@ def cloud(world, count, seed=0, groups=3):
     return means[labels] + along + 0.3 * torch.randn(count, WIDTH, generator=fresh), labels
 
 
+def likeliest(gates, x):
+    metric = SharedMetric(gates, [1.0] * len(gates), 1)
+    likeness = [metric.likeness(metric.whiten(x), metric.portrait(gate)) for gate in gates]
+    return torch.stack(likeness).argmax(0)
+
+
 @pytest.fixture
 def fit(tmp_path):
     numbers = itertools.count()
 
-    def call(features, groups, folds=None, kind="linear", **settings):
+    def call(features, groups, folds=None, kind="linear", shifts=(), **settings):
         (rows := Rows(tmp_path / str(next(numbers)))).append(features)
         folds = torch.arange(len(features)) % 5 if folds is None else folds
         settings = GateSettings(kind=kind, **{"rank": 6} | settings)
-        return KINDS[kind].fit(GateData(rows, groups, folds), settings)
+        some = torch.arange(len(features) // 2)
+        forms = [Form(some, features[some] + shift) for shift in shifts]
+        return KINDS[kind].fit(GateData(rows, groups, folds, forms), settings)
 
     return call
 
@@ -76,6 +84,14 @@ def test_a_gate_recognises_fresh_inputs_of_its_own_task_only(fit):
     assert other.float().mean() < 0.05
 
 
+def test_a_gate_recognises_its_inputs_in_another_form_only_if_told_of_it(fit):
+    shift = torch.ones(WIDTH)
+    shifted = cloud(0, 500, seed=1)[0] + shift
+    plain, told = (fit(*cloud(0, 300), shifts=shifts)[0] for shifts in ([], [shift]))
+    assert recognises(plain, shifted, ()).float().mean() < 0.05
+    assert recognises(told, shifted, ()).float().mean() > 0.9
+
+
 def test_strangeness_in_a_quiet_part_of_the_features_is_noticed(fit):
     quiet = torch.cat([torch.ones(12), torch.full((12,), 0.02)])
     (x, groups), (fresh, _) = cloud(0, 300), cloud(0, 200, seed=1)
@@ -107,7 +123,32 @@ def test_a_shared_metric_tells_look_alike_tasks_apart_better_than_their_own_gate
     labels = torch.arange(40) % 4
     gates = [fit(draw(labels + 4 * task), labels, rank=40)[0] for task in range(5)]
     classes = torch.arange(1000) % 20
-    x, metric = draw(classes), SharedMetric(gates, 1)
-    likeness = metric.directions(x) @ metric.directions(torch.cat([g["means"] for g in gates])).T
+    x = draw(classes)
     alone = (LinearGates(gates).errors(x).argmin(1) != classes // 4).sum()
-    assert (likeness.argmax(1) // 4 != classes // 4).sum() < alone / 2
+    assert (likeliest(gates, x) != classes // 4).sum() < alone / 2
+
+
+def test_a_form_that_makes_a_task_anothers_twin_is_left_to_the_other(fit):
+    shift = torch.ones(WIDTH)
+    (x, groups), (twin, _), (fresh, _) = (cloud(0, 300, seed) for seed in range(3))
+    gates = [fit(x, groups, shifts=[shift, -shift])[0], fit(twin + shift, groups)[0]]
+    assert likeliest(gates, fresh + shift).float().mean() > 0.95
+    assert likeliest(gates, fresh).float().mean() < 0.05
+    assert len(SharedMetric(gates, [1.0, 1.0], 1).portrait(gates[0]).centres) == 2
+
+
+def test_what_all_of_a_tasks_groups_share_tells_it_from_one_with_the_same_groups(fit, monkeypatch):
+    """Two cameras see the same 20 classes, with too few samples to place any one class well."""
+    generator = torch.Generator().manual_seed(0)
+    means, camera = torch.randn(20, 100, generator=generator), torch.full((100,), 0.1)
+
+    def draw(count, side):
+        labels = torch.arange(count) % 20
+        noise = 0.7 * torch.randn(count, 100, generator=generator)
+        return means[labels] + side * camera + noise, labels
+
+    gates = [fit(*draw(80, side), rank=40)[0] for side in (-1, 1)]
+    x, truth = torch.cat([draw(500, side)[0] for side in (-1, 1)]), torch.arange(1000) // 500
+    mistakes = (likeliest(gates, x) != truth).sum()
+    monkeypatch.setattr("orchestrator.gating.rivalry.WHOLE_TASK_WEIGHT", 0)
+    assert mistakes < 0.85 * (likeliest(gates, x) != truth).sum()

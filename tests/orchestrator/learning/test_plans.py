@@ -3,7 +3,7 @@ from orchestrator.learning.plans import alternatives
 from workloads.base import Choices, Plan, SavedExpert
 
 PARENT = SavedExpert({}, {})
-CHOICES = Choices(depths=[2, 6], rates=[0.1, 0.2], inherited_depth=4)
+CHOICES = Choices(depths=[2, 6], inherited_depth=4)
 
 
 def plans(default, choices=CHOICES, **options):
@@ -12,7 +12,7 @@ def plans(default, choices=CHOICES, **options):
 
 def test_a_search_covers_depth_rate_method_and_weight_without_repeats():
     found = plans(Plan(PARENT))
-    assert len(found) == len(set(map(repr, found))) == 12
+    assert len(found) == len(set(map(repr, found))) == 18
     assert {plan.depth for plan in found if plan.parent is None} == {2, 6}
     assert {plan.depth for plan in found if plan.parent} == {6}
     assert {plan.distillation for plan in found if plan.transfer == "lwf"} == {0.3, 1, 3}
@@ -21,10 +21,10 @@ def test_a_search_covers_depth_rate_method_and_weight_without_repeats():
 
 def test_what_the_user_fixed_is_not_varied():
     found = plans(Plan(PARENT, insist=True), transfer="finetune", depth=5)
-    assert [(plan.depth, plan.transfer) for plan in found] == [(5, "finetune")] * 2
+    assert [(plan.depth, plan.transfer) for plan in found] == [(5, "finetune")] * 3
     assert all(plan.parent for plan in found)
 
 
 def test_a_parent_with_nothing_to_pass_on_is_not_tried():
-    found = plans(Plan(PARENT, "lwf"), Choices([2], [0.1], inherited_depth=None))
-    assert [(plan.parent, plan.transfer) for plan in found] == [(None, "finetune")]
+    found = plans(Plan(PARENT, "lwf"), Choices([2], inherited_depth=None))
+    assert [(plan.parent, plan.transfer) for plan in found] == [(None, "finetune")] * 3

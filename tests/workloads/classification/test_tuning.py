@@ -3,9 +3,11 @@ import torch
 
 from orchestrator import Ensemble
 from orchestrator.store.store import Store
-from orchestrator.store.tensors import load_expert
-from tests.support import glyphs, learn_here, stripes
+from orchestrator.store.tensors import load_expert, load_workload
+from tests.support import glyphs, learn_here, stripes, write_folders
+from workloads.base import Fit, Plan, SavedExpert
 from workloads.classification import backbone
+from workloads.classification.depths import depths_to_try
 from workloads.classification.tuning import distillation_loss, random_crops
 
 
@@ -29,7 +31,7 @@ def test_a_child_starts_from_its_parents_blocks(learned_copy):
     orphan = learn_here(learned_copy, "orphan", stripes(4), depth=2)
     store = Store(learned_copy)
     parent, child, orphan = (
-        load_expert(store, task).weights["blocks.8.0.conv1.weight"]
+        load_expert(store, task).weights["branch.blocks.8.0.conv1.weight"]
         for task in (store.snapshot().task("digits"), child, orphan)
     )
     assert 0 < torch.dist(child, parent) < torch.dist(orphan, parent) / 2
@@ -38,6 +40,53 @@ def test_a_child_starts_from_its_parents_blocks(learned_copy):
 def test_an_easy_task_gets_only_a_head(blank):
     task = learn_here(blank, "stripes", stripes())
     assert (task.transfer, task.details["depth"]) == ("head", 0)
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "parent", "depths"),
+    [(0.99, 9, []), (0.95, 9, [2]), (0.8, 0, [2, 9]), (0.8, 13, [2, 13])],
+)
+def test_the_more_error_a_head_leaves_the_deeper_the_branches_tried(accuracy, parent, depths):
+    plan = Plan(SavedExpert({}, {"depth": parent}))
+    assert depths_to_try(plan, 13, accuracy) == depths
+
+
+def test_a_branch_that_learns_nothing_is_dropped(blank):
+    """A fifth of the labels are wrong, and the trainer wipes each branch's head."""
+    tried = []
+
+    class Wiping:
+        def fit(self, lesson):
+            branch = lesson.objective.branch
+            tried.append(branch.depth)
+            torch.nn.init.zeros_(branch.head.weight)
+            return Fit(0, {})
+
+    pairs = [
+        (image, label if n % 5 else "10"[int(label)])
+        for n, (image, label) in enumerate(glyphs("01", 60))
+    ]
+    workload = load_workload(Store(blank))
+    (folder := blank.parent / "cache").mkdir()
+    workload.cache(pairs, folder, lambda _: None)
+    trained = workload.train(folder, Plan(), Wiping())
+    assert (tried, trained.transfer) == ([1, 6], "head")
+    assert trained.expert.weights.keys() == {"head.weight", "head.bias", "say"}
+
+
+def test_a_saved_expert_is_the_blend_that_was_validated(blank, tmp_path):
+    """With validation data set aside, nothing is fitted again after it is judged."""
+    write_folders(tmp_path / "task" / "train", glyphs("0689BS", 5))
+    write_folders(tmp_path / "task" / "val", held_out := glyphs("0689BS", 15, seed=1))
+    task = learn_here(blank, "task", tmp_path / "task", depth=3)
+    metrics = Ensemble.open(blank).evaluate({"task": held_out})
+    assert metrics["accuracy"] == pytest.approx(task.details["validation_accuracy"], abs=0.012)
+    assert 0.4 < metrics["accuracy"] < 1
+
+
+def test_a_rare_class_is_not_drowned_by_a_common_one(blank):
+    learn_here(blank, "uneven", glyphs("8", 200) + glyphs("B", 10), depth=0)
+    assert Ensemble.open(blank).evaluate({"uneven": glyphs("B", 40, seed=1)})["accuracy"] > 0.6
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
