@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from benchmarks.accuracy import lifelong, transfer
+from benchmarks.accuracy import lifelong, paper, transfer
 from benchmarks.tables import Tables, markdown
 from orchestrator.cli.status import Status
 
@@ -19,6 +19,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 class Part(StrEnum):
     DOMAINS = "domains"
     CIFAR = "cifar"
+    PAPER = "paper"
     TRANSFER = "transfer"
     DEFAULT_SIZE = "default-size"
 
@@ -26,6 +27,7 @@ class Part(StrEnum):
 PARTS = {
     Part.DOMAINS: lifelong.domains,
     Part.CIFAR: lifelong.cifar,
+    Part.PAPER: paper.paper,
     Part.TRANSFER: transfer.transfer,
     Part.DEFAULT_SIZE: lifelong.default_size,
 }

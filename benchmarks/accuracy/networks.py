@@ -1,0 +1,126 @@
+"""The paper's baselines as one kind of model: the whole backbone, with a head for each task."""
+
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from statistics import fmean
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from orchestrator.learning.loop import Loop
+from orchestrator.progress import silent
+from workloads.batching import BATCH_SIZE
+from workloads.classification import tuning
+from workloads.classification.backbone import Backbone
+from workloads.classification.cache import TaskCache
+from workloads.classification.expert import Branch
+from workloads.classification.features import overall
+from workloads.classification.head import judge, probe, scale
+
+IMAGENET = "ImageNet"
+Caches = Mapping[str, TaskCache]
+
+
+class Network(nn.Module):
+    def __init__(self, backbone: Backbone, imagenet_head: nn.Linear) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.body = Branch(backbone, backbone.top(len(backbone)), copy.deepcopy(imagenet_head))
+        self.heads = nn.ModuleDict()
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        """The logits of every head."""
+        last = self.body.last(images)
+        features = self.backbone.branch_features(last)
+        pretrained = self.body.head(overall(last, self.backbone.settings.prefix_tokens))
+        return {IMAGENET: pretrained} | {task: head(features) for task, head in self.heads.items()}
+
+    @torch.no_grad()
+    def logits(self, task: str, cache: TaskCache, mask: Tensor) -> Tensor:
+        batches = mask.nonzero()[:, 0].split(BATCH_SIZE)
+        images = (self.backbone.normalise(cache.pixels[rows]) for rows in batches)
+        return torch.cat([self(batch)[task].cpu() for batch in images])
+
+    def score(self, caches: Caches) -> float:
+        """On validation data, given the task."""
+        return fmean(judge(self.logits(t, c, c.validation), c).score for t, c in caches.items())
+
+    def taught(self, caches: Caches, pace: float, lwf: bool = False) -> "Network":
+        """A copy that has learned these tasks together, by the recipe that our experts follow."""
+        student = copy.deepcopy(self, {id(self.backbone): self.backbone})
+        for task, cache in caches.items():
+            student.heads[task] = self._first_head(cache).to(self.backbone.device)
+        Loop(silent).fit(_Lesson(student, self if lwf else None, caches, pace))
+        for task, cache in caches.items():
+            verdict = judge(student.logits(task, cache, cache.validation), cache)
+            scale(student.get_submodule(f"heads.{task}"), 1 / verdict.temperature)
+        return student
+
+    def _first_head(self, cache: TaskCache) -> nn.Linear:
+        if not self.heads:
+            return probe(cache.branch_features, cache).head
+
+        @torch.no_grad()
+        def features(rows: Tensor) -> Tensor:
+            return self.body.features(self.backbone.normalise(cache.pixels[rows]))
+
+        owner = float(next(self.body.parameters()).detach().double().sum()).hex().replace(".", "")
+        return probe(cache.derived(f"features-{owner}", features), cache).head
+
+
+class _Lesson(nn.Module):
+    title = "training a baseline"
+    epochs = patience = tuning.EPOCHS
+
+    def __init__(
+        self, student: Network, teacher: Network | None, caches: Caches, pace: float
+    ) -> None:
+        super().__init__()
+        self.student = student.requires_grad_(True)
+        self._teach = torch.no_grad()(teacher.forward) if teacher else None
+        self._caches = caches
+        self._rate = pace * tuning.usual_rate(student.backbone, len(student.backbone))
+        self._samples = [
+            (task, row) for task, cache in caches.items() for row in cache.training.nonzero()
+        ]
+        self.steps_per_epoch = math.ceil(len(self._samples) / tuning.BATCH)
+
+    @property
+    def objective(self) -> nn.Module:
+        return self
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        heads = list(self.student.heads.parameters())
+        return [
+            {"params": list(self.student.body.parameters()), "lr": self._rate},
+            {"params": heads, "lr": tuning.HEAD_RATE_FACTOR * self._rate},
+        ]
+
+    def batches(self, epoch: int) -> Iterator[tuple[Tensor, list[tuple[str, Tensor]]]]:
+        generator = torch.Generator().manual_seed(epoch)
+        order = torch.randperm(len(self._samples), generator=generator)
+        for indices in order.tensor_split(self.steps_per_epoch):
+            samples = [self._samples[index] for index in indices]
+            pixels = torch.cat([self._caches[task].pixels[row] for task, row in samples])
+            yield tuning.random_crops(self.student.backbone.normalise(pixels), generator), samples
+
+    def forward(self, batch: tuple[Tensor, list[tuple[str, Tensor]]]) -> dict[str, Tensor]:
+        images, samples = batch
+        logits = self.student(images)
+        errors = [
+            F.cross_entropy(
+                logits[task][place, None],
+                self._caches[task].labels[row].to(images.device),
+                label_smoothing=tuning.LABEL_SMOOTHING,
+            )
+            for place, (task, row) in enumerate(samples)
+        ]
+        old = self._teach(images) if self._teach else {}
+        distilled = {task: tuning.distillation_loss(logits[task], old[task]) for task in old}
+        return {"new": torch.stack(errors).mean()} | distilled
+
+    def validate(self) -> float:
+        return self.student.score(self._caches)

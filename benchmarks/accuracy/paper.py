@@ -1,0 +1,170 @@
+"""The paper's comparisons, on three tasks and on six."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+import timm
+import torch
+from sklearn.neural_network import MLPClassifier
+from torch import Tensor
+
+from benchmarks.accuracy.lifelong import IMAGE_SIZE
+from benchmarks.accuracy.networks import Caches, Network
+from benchmarks.accuracy.streams import Pairs, Stream, image_tasks
+from benchmarks.tables import Row, Tables
+from orchestrator import Ensemble
+from orchestrator.progress import Progress, begin
+from workloads.classification.backbone import Backbone, BackboneOptions, fetch_backbone
+from workloads.classification.cache import TaskCache
+
+BACKBONE = "resnet18.a1_in1k"
+TASKS = ["scenes", "birds", "flowers", "cars", "aircraft", "groceries"]
+STAGES = (TASKS[:3], TASKS)
+PACES = (0.25, 1.0)
+
+Models = dict[str, Network]
+"""The network that answers for each task."""
+
+
+@dataclass(frozen=True)
+class Result:
+    method: str
+    told_the_task: bool
+    accuracies: list[list[float]]
+    """At each stage, for each task."""
+    pace: float | None = None
+
+
+def paper(data: Path, root: Path, progress: Progress) -> Tables:
+    stream = image_tasks(data, TASKS)
+    backbone = Backbone(*fetch_backbone(BackboneOptions(backbone=BACKBONE, image_size=IMAGE_SIZE)))
+    begin(progress, "extracting the baselines' features")
+    train = {t: _cache(stream[t].train, root / "train" / t, backbone) for t in TASKS}
+    test = {t: _cache(stream[t].test, root / "test" / t, backbone) for t in TASKS}
+
+    results = list(Baselines(backbone, train, test, progress).results())
+    routers = [Result("MLP that sees all data", False, [_mlp(train, test, s) for s in STAGES])]
+    for preset in ("paper", "default"):
+        accuracy, routing = _ours(stream, root / preset, preset, progress)
+        results.append(Result(f"Expert Gate, {preset} preset", False, accuracy))
+        routers.append(Result(f"Expert Gate, {preset} preset", False, routing))
+    return {
+        "The paper's comparisons: accuracy": [
+            _row(result) | {"told the task": result.told_the_task, "pace": result.pace}
+            for result in results
+        ],
+        "The paper's comparisons: routing": list(map(_row, routers)),
+    }
+
+
+class Baselines:
+    def __init__(self, backbone: Backbone, train: Caches, test: Caches, progress: Progress) -> None:
+        imagenet_head = timm.create_model(BACKBONE, pretrained=True).get_submodule("fc")
+        assert isinstance(imagenet_head, torch.nn.Linear)
+        self._pretrained = Network(backbone, imagenet_head)
+        self._train, self._test, self._progress = train, test, progress
+
+    def results(self) -> Iterator[Result]:
+        """Separate models take the pace that suits joint training; sequential ones, their own."""
+        first, every = STAGES
+        rest = every[len(first) :]
+        pace, joint = self._best_pace(lambda pace: self._joint(first, pace))
+        yield self._result("Joint training", [joint, self._joint(every, pace)], pace)
+
+        for lwf, name in [(False, "fine-tuned"), (True, "LwF")]:
+            separate = {task: self._learn(self._pretrained, [task], pace, lwf) for task in every}
+            yield self._result(f"Separate {name} models", [separate, separate], pace)
+            if not lwf:
+                boldest = [self._most_confident(separate, tasks) for tasks in STAGES]
+                yield Result("The most confident fine-tuned model", False, boldest, pace)
+
+        for lwf, name in [(False, "fine-tuned"), (True, "with LwF")]:
+            pace, early = self._best_pace(
+                lambda pace, lwf=lwf: self._in_sequence(self._pretrained, first, pace, lwf)
+            )
+            late = self._in_sequence(early[first[0]], rest, pace, lwf)
+            yield self._result(f"One model {name} in sequence", [early, late], pace)
+
+    def _joint(self, tasks: list[str], pace: float) -> Models:
+        return dict.fromkeys(tasks, self._learn(self._pretrained, tasks, pace, lwf=False))
+
+    def _in_sequence(self, network: Network, tasks: list[str], pace: float, lwf: bool) -> Models:
+        for task in tasks:
+            network = self._learn(network, [task], pace, lwf)
+        return dict.fromkeys(network.heads, network)
+
+    def _learn(self, network: Network, tasks: list[str], pace: float, lwf: bool) -> Network:
+        begin(self._progress, f"baselines: {', '.join(tasks)}{' by LwF' * lwf}, at pace {pace}")
+        return network.taught({task: self._train[task] for task in tasks}, pace, lwf)
+
+    def _best_pace(self, learn: Callable[..., Models]) -> tuple[float, Models]:
+        """By all three tasks' validation data, which a lifelong method would no longer have."""
+        return max(
+            ((pace, learn(pace)) for pace in PACES),
+            key=lambda tried: sum(n.score({t: self._train[t]}) for t, n in tried[1].items()),
+        )
+
+    def _result(self, method: str, stages: list[Models], pace: float) -> Result:
+        accuracies = [
+            [_share(self._answer(models, t, t).argmax(1) == self._test[t].labels) for t in tasks]
+            for models, tasks in zip(stages, STAGES, strict=True)
+        ]
+        return Result(method, True, accuracies, pace)
+
+    def _most_confident(self, models: Models, tasks: list[str]) -> list[float]:
+        accuracies = []
+        for number, task in enumerate(tasks):
+            answers = [self._answer(models, expert, task).softmax(1).max(1) for expert in tasks]
+            routed = torch.stack([answer.values for answer in answers]).argmax(0) == number
+            accuracies.append(_share(routed & (answers[number].indices == self._test[task].labels)))
+        return accuracies
+
+    def _answer(self, models: Models, expert: str, task: str) -> Tensor:
+        cache = self._test[task]
+        return models[expert].logits(expert, cache, torch.ones_like(cache.validation))
+
+
+def _ours(
+    stream: Stream, root: Path, preset: str, progress: Progress
+) -> tuple[list[list[float]], list[list[float]]]:
+    Ensemble.create(
+        root, backbone=BACKBONE, image_size=IMAGE_SIZE, preset=preset, progress=progress
+    ).learn({task: stream[task].train for task in TASKS})
+    stages = [
+        Ensemble.open(root, at=len(tasks)).evaluate({task: stream[task].test for task in tasks})
+        for tasks in STAGES
+    ]
+    accuracy, routing = (
+        [[own[figure] for own in stage["tasks"].values()] for stage in stages]
+        for figure in ("accuracy", "routing_accuracy")
+    )
+    return accuracy, routing
+
+
+def _mlp(train: Caches, test: Caches, tasks: list[str]) -> list[float]:
+    """It reads what our default gates read."""
+
+    def features(cache: TaskCache) -> Tensor:
+        return cache.gate_features[torch.arange(len(cache.labels))]
+
+    owners = [task for task in tasks for _ in train[task].labels]
+    router = MLPClassifier((100,), random_state=0)
+    router.fit(torch.cat([features(train[task]) for task in tasks]), owners)
+    return [float((router.predict(features(test[task])) == task).mean()) for task in tasks]
+
+
+def _cache(pairs: Pairs, folder: Path, backbone: Backbone) -> TaskCache:
+    folder.mkdir(parents=True)
+    return TaskCache.write(pairs, folder, backbone, lambda _: None)
+
+
+def _share(right: Tensor) -> float:
+    return float(right.float().mean())
+
+
+def _row(result: Result) -> Row:
+    three, six = result.accuracies
+    means = {"three tasks": fmean(three), "six tasks": fmean(six)}
+    return {"method": result.method} | means | dict(zip(TASKS, six, strict=True))
