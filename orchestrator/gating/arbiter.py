@@ -7,7 +7,7 @@ from functools import lru_cache
 from torch import Tensor
 
 from orchestrator.gating.linear import recognises
-from orchestrator.gating.rivalry import NEIGHBOURS, Portrait, SharedMetric
+from orchestrator.gating.rivalry import NEIGHBOURS, Portrait, SharedMetric, doubt
 from orchestrator.gating.routing import Gates, Score, gate_probabilities
 from orchestrator.store.records import Snapshot
 from orchestrator.store.store import Store
@@ -72,7 +72,7 @@ class LinearArbiter(PaperArbiter):
             for task, confidence in confidences.items()
         }
         stake = sum(by_gates[task] for task in against)
-        shares = gate_probabilities(against, temperature)
+        shares = gate_probabilities(against, temperature * doubt(list(map(self._gate, against))))
         return by_gates | {task: stake * share for task, share in shares.items()}
 
     def known(self, features: Tensor, task: str) -> list[bool]:

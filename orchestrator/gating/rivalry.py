@@ -1,5 +1,6 @@
 """What linear gates can tell about look-alike tasks from the statistics that they hold."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ CLOSENESS_POWER = 3
 RIDGE = 0.1
 """Added to every variance of a pooled covariance."""
 AMPLE_SAMPLES = 300
-"""A gate with this many has its full say in a pooled covariance."""
+"""A gate with this many has its full say in a pooled covariance, and is fully believed."""
 WHOLE_TASK_WEIGHT = 0.0025
 """Of a squared distance to a task's centre, beside a cosine with its nearest group."""
 TWIN_GAP = 0.25
@@ -90,6 +91,12 @@ class SharedMetric:
         gaps = rows[:, None] - columns
         distances: Tensor = gaps.square().sum(2) - (gaps @ self._group_axes.T).square().sum(2)
         return distances
+
+
+def doubt(rivals: Sequence[Weights]) -> float:
+    """A factor on the temperature. Means of few samples are off, and so near an input by chance."""
+    fewest = min(int(gate["samples"]) for gate in rivals)
+    return math.cbrt(max(1, AMPLE_SAMPLES / fewest))
 
 
 def share_taken(old: Weights, new: Weights, shrinkage: float) -> float:

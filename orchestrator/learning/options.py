@@ -24,6 +24,10 @@ class LearnOptions(Settings):
                 f"The store has no task named {self.parent!r} to be the parent. "
                 "`expertgate tasks` lists those that it has."
             )
+        if self.depth == 0 and self.tune > 1:
+            raise ExpertGateError(
+                "At depth 0 there is nothing for --tune to vary. Leave out one of the two."
+            )
         if self.transfer == "lwf" and not tasks:
             raise ExpertGateError(
                 "LwF needs a parent, and the store has no tasks yet. Leave out --transfer."

@@ -52,6 +52,7 @@ def test_a_clear_input_wakes_one_expert_and_a_contested_one_its_rivals(learned_c
     contested = ensemble.predict(shapes(10, seed=4), reject=False)
     assert [expert.classes for expert in woken] == [["circle", "triangle"]] * 2
     assert {record["task"] for record in contested} == {"shapes", "twin"}
+    assert sum(max(r["gate"].values()) for r in contested) / 20 < 0.8, "either is as likely"
     for record in contested:
         assert max(record["gate"], key=record["gate"].get) == record["task"]
         assert sum(record["gate"].values()) == pytest.approx(1, abs=1e-3)

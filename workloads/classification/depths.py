@@ -22,9 +22,9 @@ def depths_to_try(plan: Plan, blocks: int, head_accuracy: float) -> list[int]:
     if plan.depth is not None:
         return [plan.depth] if plan.depth else []
     few, many = share_of(blocks, FEW), max(share_of(blocks, MANY), depth_of(plan.parent))
-    if plan.insist:
-        return [many]
     needs = {many: ERROR_FOR_MANY, few: ERROR_FOR_FEW}
+    if plan.insist:  # there must be a branch, and one that the parent's fits in
+        needs = {many: ERROR_FOR_MANY, max(few, depth_of(plan.parent)): -1}
     return sorted(depth for depth, error in needs.items() if 1 - head_accuracy > error)
 
 

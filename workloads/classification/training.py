@@ -36,7 +36,10 @@ class Training:
     def __init__(self, backbone: Backbone, cache: TaskCache, plan: Plan, trainer: Trainer) -> None:
         self._backbone, self._cache, self._plan, self._trainer = backbone, cache, plan, trainer
         self._plain = probe(cache.gate_features, cache)
-        self._story = [f"A head on the frozen backbone validates at {_percent(self._plain)}"]
+        self._story = [
+            f"On {int(cache.validation.sum())} held-out images, a head on the frozen backbone "
+            f"scores {self._plain.verdict.accuracy:.1%}"
+        ]
 
     def run(self) -> Trained:
         plan = self._plan
@@ -44,13 +47,16 @@ class Training:
         depths = depths_to_try(plan, len(self._backbone), best.verdict.accuracy)
         for depth in depths:
             tuned = self._tune(depth)
-            if not plan.open or tuned.verdict.score > best.verdict.score + WORTHWHILE_GAIN:
+            required = not (plan.open or best.branch)
+            if required or tuned.verdict.score > best.verdict.score + WORTHWHILE_GAIN:
                 best = tuned
-        if plan.open and not depths:
+        if self._backbone.settings.preset == "paper":
+            self._story.append("The paper preset uses the tuned network alone")
+        elif plan.open and not depths:
             self._story.append("That leaves little to tune")
-        elif plan.open:
-            kept = f"the branch of {best.branch.depth} is" if best.branch else "the head alone is"
-            self._story.append(f"By accuracy and confidence, {kept} kept")
+        elif plan.open or len(depths) > 1:
+            kept = f"depth {best.branch.depth}" if best.branch else "the head alone"
+            self._story.append(f"By accuracy and confidence, {kept} is kept")
         transfer = plan.transfer if best.inherited else "finetune" if best.branch else "head"
         reason = ". ".join(self._story) + "."
         score = best.verdict.score
@@ -58,7 +64,7 @@ class Training:
 
     def _tune(self, depth: int) -> Candidate:
         backbone, plan = self._backbone, self._plan
-        parent = plan.parent if self._inherits(depth) else None
+        parent, origin = self._start(depth)
         blocks = Branch.load(backbone, parent, depth).blocks if parent else backbone.top(depth)
         start = self._parents_probe if parent else self._backbones_probe
         branch = Branch(backbone, blocks, copy.deepcopy(start.head))
@@ -75,19 +81,24 @@ class Training:
         }
         share = min(blends, key=lambda share: blends[share].log_loss)
         self._story.append(
-            f"Tuning {depth} of {len(backbone)} blocks, from "
-            f"{'the parent' if parent else 'the backbone'}, gives {blends[share].accuracy:.1%}"
+            f"With {depth} of {len(backbone)} blocks tuned from {origin}, "
+            f"the expert scores {blends[share].accuracy:.1%}"
         )
         return Candidate(blends[share], branch, share, parent is not None, losses)
 
-    def _inherits(self, depth: int) -> bool:
-        """The parent is the start if it fits, unless the backbone validates better."""
-        if not 0 < depth_of(self._plan.parent) <= depth:
-            return False
-        return (
-            self._plan.insist
-            or self._parents_probe.verdict.score >= self._backbones_probe.verdict.score
-        )
+    def _start(self, depth: int) -> tuple[SavedExpert | None, str]:
+        """The parent if it fits, unless the backbone validates better; and words for the choice."""
+        parent = self._plan.parent
+        if parent is None:
+            return None, "the backbone"
+        if depth_of(parent) == 0:
+            return None, "the backbone (the related expert is only a head)"
+        if depth_of(parent) > depth:
+            return None, "the backbone (the related expert is deeper)"
+        lead = self._backbones_probe.verdict.score - self._parents_probe.verdict.score
+        if lead > 0 and not self._plan.insist:
+            return None, "the backbone (a better start than the related expert)"
+        return parent, "the parent"
 
     @cached_property
     def _backbones_probe(self) -> Probe:
@@ -102,12 +113,7 @@ class Training:
         features = cache.derived(
             f"features-{owner}", torch.no_grad()(lambda rows: branch.features(activations[rows]))
         )
-        found = probe(features, cache)
-        self._story.append(
-            f"As a start for tuning, the related expert's last block validates at "
-            f"{_percent(found)} and the backbone's at {_percent(self._backbones_probe)}"
-        )
-        return found
+        return probe(features, cache)
 
     def _save(self, best: Candidate) -> SavedExpert:
         """The choices are made, so the head may now learn from the held-out fold too."""
@@ -118,7 +124,3 @@ class Training:
         scale(head, sharpness * (1 - best.share) / plain.verdict.temperature)
         expert = Classifier(cache.classes, head, best.branch, sharpness * best.share)
         return expert.save(samples=len(cache.labels), validation_accuracy=verdict.accuracy)
-
-
-def _percent(found: Probe) -> str:
-    return f"{found.verdict.accuracy:.1%}"

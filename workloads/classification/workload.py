@@ -80,7 +80,9 @@ class Classification:
         return Training(self.backbone, TaskCache(folder), plan, trainer).run()
 
     def choices(self, parent: SavedExpert | None) -> Choices:
-        return Choices(searched_depths(len(self.backbone)), depth_of(parent) or None)
+        blocks = len(self.backbone)
+        depths = [blocks] if self.backbone.settings.preset == "paper" else searched_depths(blocks)
+        return Choices(depths, depth_of(parent) or None)
 
     def inputs(self, source: Any) -> Iterator[Sample]:
         return read_inputs(source)

@@ -120,6 +120,7 @@ def test_the_paper_preset_tunes_the_whole_network_and_rejects_nothing(tmp_path):
 def test_a_head_only_expert_passes_nothing_on(learned_copy):
     task = learn_here(learned_copy, "more shapes", shapes(8, seed=2), depth=1)
     assert (task.describe()["related"], task.parent, task.transfer) == ("shapes", None, "finetune")
+    assert "only a head" in task.reason
 
 
 @pytest.mark.parametrize(

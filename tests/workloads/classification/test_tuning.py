@@ -51,6 +51,14 @@ def test_the_more_error_a_head_leaves_the_deeper_the_branches_tried(accuracy, pa
     assert depths_to_try(plan, 13, accuracy) == depths
 
 
+@pytest.mark.parametrize(
+    ("accuracy", "parent", "depths"), [(1, 1, [2]), (0.8, 4, [4, 9]), (0.8, 9, [9])]
+)
+def test_a_parent_that_was_asked_for_fits_in_each_depth_tried(accuracy, parent, depths):
+    plan = Plan(SavedExpert({}, {"depth": parent}), insist=True)
+    assert depths_to_try(plan, 13, accuracy) == depths
+
+
 def test_a_branch_that_learns_nothing_is_dropped(blank):
     """A fifth of the labels are wrong, and the trainer wipes each branch's head."""
     tried = []
