@@ -38,7 +38,7 @@ class GateSettings(Settings):
     """Units in the autoencoder's code."""
     temperature: float = Field(1 / 15, gt=0)
     """Of the softmax over gates. For linear gates, the softmax is over log errors."""
-    lwf_threshold: float = 0.0
+    lwf_threshold: float = 1.0
     """Above this relatedness a child learns by LwF; at or below it, by fine-tuning."""
 
     # The rest concern linear gates only.
