@@ -18,6 +18,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 class Part(StrEnum):
     DOMAINS = "domains"
+    COST = "cost"
     CIFAR = "cifar"
     PAPER = "paper"
     TRANSFER = "transfer"
@@ -26,6 +27,7 @@ class Part(StrEnum):
 
 PARTS = {
     Part.DOMAINS: lifelong.domains,
+    Part.COST: lifelong.cost,
     Part.CIFAR: lifelong.cifar,
     Part.PAPER: paper.paper,
     Part.TRANSFER: transfer.transfer,

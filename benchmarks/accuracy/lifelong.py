@@ -39,17 +39,30 @@ def cifar(data: Path, root: Path, progress: Progress) -> Tables:
     return _compare("CIFAR-100", cifar_tasks(data), root, progress)
 
 
+def cost(data: Path, root: Path, progress: Progress) -> Tables:
+    ensemble = Ensemble.create(root, image_size=IMAGE_SIZE, progress=progress)
+    return _timed("Cost", ensemble, image_tasks(data))
+
+
 def default_size(data: Path, root: Path, progress: Progress) -> Tables:
     stream = image_tasks(data, ["scenes", "birds", "flowers"])
-    ensemble = Ensemble.create(root, progress=progress)
-    cost = _learn(ensemble, stream)
+    return _timed("Default size", Ensemble.create(root, progress=progress), stream)
+
+
+def _timed(title: str, ensemble: Ensemble, stream: Stream) -> Tables:
+    """Ray's start is part of the cost; decoding is no part of the bare pass."""
+    bare = _bare_pass(_backbone(ensemble.path), stream)
+    start = time.perf_counter()
+    ensemble.learn({name: task.train for name, task in stream.items()})
+    learning = time.perf_counter() - start
     metrics = ensemble.evaluate({name: task.test for name, task in stream.items()})
-    return {"Default size: each task": _each_task(ensemble, metrics), "Default size: cost": [cost]}
+    times = {"learning, s": round(learning), "bare pass, s": round(bare), "ratio": learning / bare}
+    return {f"{title}: each task": _each_task(ensemble, metrics), f"{title}: time": [times]}
 
 
 def _compare(title: str, stream: Stream, root: Path, progress: Progress) -> Tables:
     ensemble = Ensemble.create(root, image_size=IMAGE_SIZE, progress=progress)
-    cost = _learn(ensemble, stream)
+    ensemble.learn({name: task.train for name, task in stream.items()})
     begin(progress, "evaluating each version")
     probes = Probes(root, stream)
     versions = probes.after_each_task()
@@ -63,7 +76,6 @@ def _compare(title: str, stream: Stream, root: Path, progress: Progress) -> Tabl
         ],
         f"{title}: each task": _each_task(ensemble, versions[-1]),
         f"{title}: calibration": probes.calibration(),
-        f"{title}: cost": [cost],
     }
 
 
@@ -88,19 +100,15 @@ def _each_task(ensemble: Ensemble, metrics: Json) -> list[Row]:
     return rows
 
 
-def _learn(ensemble: Ensemble, stream: Stream) -> Row:
-    """Ray's start is part of the cost; decoding is no part of the bare pass."""
-    backbone, bare = _backbone(ensemble.path), 0.0
+def _bare_pass(backbone: Backbone, stream: Stream) -> float:
+    seconds = 0.0
     for batch in batched(image for task in stream.values() for image, _ in task.train):
         pixels = torch.stack([to_pixels(image, backbone.settings.image_size) for image in batch])
         images = backbone.normalise(pixels)
         start = time.perf_counter()
         backbone.run(images)[-1].cpu()
-        bare += time.perf_counter() - start
-    start = time.perf_counter()
-    ensemble.learn({name: task.train for name, task in stream.items()})
-    learning = time.perf_counter() - start
-    return {"learning, s": round(learning), "bare pass, s": round(bare), "ratio": learning / bare}
+        seconds += time.perf_counter() - start
+    return seconds
 
 
 def _backbone(root: Path) -> Backbone:

@@ -10,8 +10,8 @@ from typing import Any
 import ray
 import torch
 from ray.train import RunConfig, ScalingConfig
-from ray.train.backend import Backend
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.backend import BackendConfig
+from ray.train.torch import TorchTrainer
 from ray.train.v2.api.exceptions import TrainingFailedError
 from ray.util.queue import Queue
 
@@ -50,13 +50,15 @@ class TrainJobs:
                 "threads": int(self._resources["CPU"]),
                 "steps": self._steps,
             },
-            torch_config=_NoProcessGroup(),
             scaling_config=ScalingConfig(
                 use_gpu="GPU" in self._resources, resources_per_worker=self._resources
             ),
             # Train resumes any run whose name it finds, so each gets a folder of its own.
             run_config=RunConfig(name=folder.name, storage_path=str(folder / "train")),
         )
+        # One worker has no use for torch's process group, whose rendezvous would listen on every
+        # interface. This also spares Train's controller the seconds that importing torch takes.
+        trainer.backend_config = BackendConfig()
         try:
             with self._relaying(progress), _interruptible():
                 outcome: Trained | ExpertGateError = trainer.fit().return_value
@@ -84,14 +86,6 @@ class TrainJobs:
         finally:
             self._steps.put(None)
             thread.join()
-
-
-class _NoProcessGroup(TorchConfig):
-    """One worker has no use for one, and its rendezvous would listen on every interface."""
-
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return Backend
 
 
 class _Trainer(TorchTrainer):

@@ -3,18 +3,18 @@
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 from filelock import FileLock
 from torch import Tensor
 
-from workloads.base import VALIDATION_ONLY, Advance, validation_mask
+from workloads.base import VALIDATION_ONLY, Advance, Sample, validation_mask
 from workloads.batching import BATCH_SIZE, batched
 from workloads.classification.backbone import Backbone
-from workloads.classification.survey import sample_pixels, training_samples
+from workloads.classification.survey import sample_pixels
 from workloads.errors import ExpertGateError
 from workloads.rows import Rows
 
@@ -35,11 +35,17 @@ class TaskCache:
         self.branch_features = Rows(folder / "branch-features")
 
     @classmethod
-    def write(cls, data: Any, folder: Path, backbone: Backbone, advance: Advance) -> Self:
-        """Run the backbone over the data, once."""
+    def write(
+        cls,
+        samples: Iterable[tuple[Sample, bool]],
+        folder: Path,
+        backbone: Backbone,
+        advance: Advance,
+    ) -> Self:
+        """Run the backbone, once, over what `training_samples` gives."""
         size = backbone.settings.image_size
         names, digests, set_aside = [], [], []
-        for batch in batched(training_samples(data)):
+        for batch in batched(samples):
             pixels = torch.stack([sample_pixels(sample, size) for sample, _ in batch])
             activations = backbone.run(backbone.normalise(pixels))
             Rows(folder / "pixels").append(pixels)

@@ -1,18 +1,16 @@
 """Other forms in which a task's images may arrive, and which its gate should still know."""
 
 import io
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from PIL import Image
+from torch import Tensor
 
-from workloads.base import VALIDATION_ONLY, Form
-from workloads.batching import batched
+from workloads.base import Form, Sample
+from workloads.batching import BATCH_SIZE
 from workloads.classification.backbone import Backbone
-from workloads.classification.cache import TaskCache
 from workloads.classification.images import to_image, to_pixels
-from workloads.classification.survey import training_samples
 
 SAMPLES = 96
 
@@ -26,19 +24,29 @@ def _as_jpeg(image: Image.Image) -> bytes:
 CHANGES: list[Callable[[Image.Image], Image.Image | bytes]] = [lambda i: i.convert("L"), _as_jpeg]
 
 
-def other_forms(data: Any, cache: TaskCache, backbone: Backbone) -> list[Form]:
-    fitted = (cache.folds != VALIDATION_ONLY).nonzero()[:, 0]
-    order = torch.randperm(len(fitted), generator=torch.Generator().manual_seed(0))
-    rows = fitted[order[:SAMPLES]].sort().values
-    wanted, size = set(rows.tolist()), backbone.settings.image_size
-    images = (
-        to_image(sample.load(), longest=4 * size)
-        for row, (sample, _) in enumerate(training_samples(data))
-        if row in wanted
-    )
-    features: list[list[torch.Tensor]] = [[] for _ in CHANGES]
-    for batch in batched(images):
-        for change, found in zip(CHANGES, features, strict=True):
-            pixels = torch.stack([to_pixels(change(image), size) for image in batch])
-            found.append(backbone.gate_features(backbone.run(backbone.normalise(pixels))).cpu())
-    return [Form(rows, torch.cat(found)) for found in features]
+class OtherForms:
+    """Changes a few of the first `count` samples as they pass. A second reading might reshuffle."""
+
+    def __init__(self, backbone: Backbone, count: int) -> None:
+        self._backbone = backbone
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+        self._wanted = set(order[:SAMPLES].tolist())
+        self._changed: dict[int, Tensor] = {}
+
+    def watch(self, samples: Iterable[tuple[Sample, bool]]) -> Iterator[tuple[Sample, bool]]:
+        size = self._backbone.settings.image_size
+        for row, (sample, validation_only) in enumerate(samples):
+            if row in self._wanted:
+                image = to_image(sample.load(), longest=4 * size)
+                self._changed[row] = torch.stack([to_pixels(c(image), size) for c in CHANGES])
+            yield sample, validation_only
+
+    def forms(self) -> list[Form]:
+        rows = torch.tensor(list(self._changed))
+        by_change = torch.stack(list(self._changed.values()), 1)
+        return [Form(rows, self._features(pixels)) for pixels in by_change]
+
+    def _features(self, pixels: Tensor) -> Tensor:
+        backbone = self._backbone
+        passes = (backbone.run(backbone.normalise(batch)) for batch in pixels.split(BATCH_SIZE))
+        return torch.cat([backbone.gate_features(activations).cpu() for activations in passes])

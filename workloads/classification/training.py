@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -17,6 +18,8 @@ from workloads.classification.tuning import Tuning
 
 WORTHWHILE_GAIN = 0.01
 """In validation score. A deeper expert costs disk and time, so it has to earn its place."""
+CLEAR_GAIN = 0.05
+"""Over the head. A branch that gains so much is kept without trying a shallower one."""
 BRANCH_SHARES = (0.25, 0.5, 0.75, 1.0)
 """Of an expert's logits. The head has the rest."""
 
@@ -45,12 +48,11 @@ class Training:
         plan = self._plan
         best = Candidate(self._plain.verdict)
         depths = depths_to_try(plan, len(self._backbone), best.verdict.accuracy)
-        for depth in depths:
-            tuned = self._tune(depth)
+        for tuned in reversed(list(self._deepest_first(depths))):
             required = not (plan.open or best.branch)
             if required or tuned.verdict.score > best.verdict.score + WORTHWHILE_GAIN:
                 best = tuned
-        if self._backbone.settings.preset == "paper":
+        if self._backbone.settings.preset == "paper" and best.branch:
             self._story.append("The paper preset uses the tuned network alone")
         elif plan.open and not depths:
             self._story.append("That leaves little to tune")
@@ -62,14 +64,21 @@ class Training:
         score = best.verdict.score
         return Trained(self._save(best), best.inherited, transfer, reason, score, best.losses)
 
+    def _deepest_first(self, depths: list[int]) -> Iterator[Candidate]:
+        for depth in sorted(depths, reverse=True):
+            yield (tuned := self._tune(depth))
+            if tuned.verdict.score > self._plain.verdict.score + CLEAR_GAIN:
+                return
+
     def _tune(self, depth: int) -> Candidate:
         backbone, plan = self._backbone, self._plan
         parent, origin = self._start(depth)
         blocks = Branch.load(backbone, parent, depth).blocks if parent else backbone.top(depth)
         start = self._parents_probe if parent else self._backbones_probe
         branch = Branch(backbone, blocks, copy.deepcopy(start.head))
-        distils = parent is not None and plan.transfer == "lwf"
-        teacher = Branch.load(backbone, parent, depth) if parent and distils else None
+        teacher = (
+            Branch.load(backbone, parent, depth) if parent and plan.transfer == "lwf" else None
+        )
         tuning = Tuning(branch, self._cache, teacher, plan)
         losses = self._trainer.fit(tuning).losses
 
@@ -95,10 +104,11 @@ class Training:
             return None, "the backbone (the related expert is only a head)"
         if depth_of(parent) > depth:
             return None, "the backbone (the related expert is deeper)"
-        lead = self._backbones_probe.verdict.score - self._parents_probe.verdict.score
-        if lead > 0 and not self._plan.insist:
-            return None, "the backbone (a better start than the related expert)"
-        return parent, "the parent"
+        if self._plan.insist or (
+            self._parents_probe.verdict.score >= self._backbones_probe.verdict.score
+        ):
+            return parent, "the parent"
+        return None, "the backbone (a better start than the related expert)"
 
     @cached_property
     def _backbones_probe(self) -> Probe:

@@ -92,6 +92,7 @@ class Tuning:
     ) -> None:
         self._branch = branch
         self._cache = cache
+        self._activations = cache.activations(branch.backbone, branch.depth)
         self.objective = Objective(
             branch, cache.class_weights(cache.training), teacher, plan.distillation
         )
@@ -120,7 +121,7 @@ class Tuning:
         for indices in shuffled.tensor_split(self.steps_per_epoch):
             if depth <= share_of(len(backbone), FEW):
                 # Crops would mean running the frozen blocks again, at several times the cost.
-                activations = self._cache.activations(backbone, depth)[indices]
+                activations = self._activations[indices]
             else:
                 images = random_crops(backbone.normalise(self._cache.pixels[indices]), generator)
                 activations = backbone.run(images, depth)[-1]
@@ -131,7 +132,6 @@ class Tuning:
 
     @torch.no_grad()
     def verdict(self) -> Verdict:
-        activations = self._cache.activations(self._branch.backbone, self._branch.depth)
         batches = self._cache.validation.nonzero()[:, 0].split(BATCH_SIZE)
-        logits = torch.cat([self._branch(activations[rows]).cpu() for rows in batches])
+        logits = torch.cat([self._branch(self._activations[rows]).cpu() for rows in batches])
         return judge(logits, self._cache)

@@ -35,9 +35,9 @@ from workloads.classification.data.sources import read_inputs, read_split
 from workloads.classification.demo import write_demo
 from workloads.classification.depths import check_depth, depth_of, searched_depths
 from workloads.classification.expert import Classifier
-from workloads.classification.forms import other_forms
+from workloads.classification.forms import OtherForms
 from workloads.classification.images import to_pixels, to_png
-from workloads.classification.survey import survey
+from workloads.classification.survey import survey, training_samples
 from workloads.classification.training import Training
 from workloads.errors import ExpertGateError
 from workloads.settings import PAPER_GATES, GateSettings
@@ -66,9 +66,11 @@ class Classification:
         return survey(data, advance)
 
     def cache(self, data: Any, folder: Path, advance: Advance) -> GateData:
-        cache = TaskCache.write(data, folder, self.backbone, advance)
-        forms = other_forms(data, cache, self.backbone)
-        return GateData(cache.gate_features, cache.labels, cache.folds, forms)
+        others = OtherForms(self.backbone, sum(1 for _ in read_split(data, "train")))
+        cache = TaskCache.write(
+            others.watch(training_samples(data)), folder, self.backbone, advance
+        )
+        return GateData(cache.gate_features, cache.labels, cache.folds, others.forms())
 
     def check(self, plan: Plan) -> None:
         check_depth(plan, len(self.backbone))

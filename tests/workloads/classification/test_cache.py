@@ -1,6 +1,12 @@
+import random
+
+import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from orchestrator.store.store import Store
+from orchestrator.store.tensors import load_workload
+from tests.support import shapes
 from workloads.base import VALIDATION_ONLY
 from workloads.classification.cache import assign_folds
 
@@ -26,3 +32,16 @@ def test_copies_share_a_fold_order_is_irrelevant_and_every_class_is_trained(imag
 def test_the_users_validation_split_is_kept_apart():
     assigned = assign_folds([0, 0, 0], [b"a", b"b", b"c"], [False, False, True])
     assert [fold == VALIDATION_ONLY for fold in assigned] == [False, False, True]
+
+
+def test_other_forms_match_their_samples_though_the_data_reshuffles(blank, tmp_path):
+    class Reshuffling(list):
+        def __iter__(self):
+            return iter(shuffler.sample(self[:], len(self)))
+
+    shuffler = random.Random(0)
+    already_grey = [(image.convert("L"), label) for image, label in shapes(8)]
+    samples = load_workload(Store(blank)).cache(Reshuffling(already_grey), tmp_path, lambda _: None)
+    grey = samples.forms[0]
+    nearest = torch.cdist(grey.features, samples.features[torch.arange(16)]).argmin(1)
+    assert nearest.tolist() == grey.rows.tolist() == list(range(16))

@@ -78,7 +78,7 @@ def test_a_branch_that_learns_nothing_is_dropped(blank):
     (folder := blank.parent / "cache").mkdir()
     workload.cache(pairs, folder, lambda _: None)
     trained = workload.train(folder, Plan(), Wiping())
-    assert (tried, trained.transfer) == ([1, 6], "head")
+    assert (tried, trained.transfer) == ([6, 1], "head")
     assert trained.expert.weights.keys() == {"head.weight", "head.bias", "say"}
 
 
