@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -10,10 +11,17 @@ import typer
 from typer import Option
 
 from benchmarks.accuracy import lifelong, paper, transfer
+from benchmarks.speed import serving as http
+from benchmarks.speed import throughput as bulk
+from benchmarks.speed.bench import Bench
 from benchmarks.tables import Tables, markdown
 from orchestrator.cli.status import Status
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+Data = Annotated[Path, Option(exists=True, help="Holds images/TASK and cifar100.")]
+Learned = Annotated[Path | None, Option(help="The store of the 14 tasks; learned if absent.")]
+AsJson = Annotated[bool, Option("--json")]
 
 
 class Part(StrEnum):
@@ -22,6 +30,7 @@ class Part(StrEnum):
     CIFAR = "cifar"
     PAPER = "paper"
     TRANSFER = "transfer"
+    LETTERS_FIRST = "letters-first"
     DEFAULT_SIZE = "default-size"
 
 
@@ -31,6 +40,7 @@ PARTS = {
     Part.CIFAR: lifelong.cifar,
     Part.PAPER: paper.paper,
     Part.TRANSFER: transfer.transfer,
+    Part.LETTERS_FIRST: transfer.letters_first,
     Part.DEFAULT_SIZE: lifelong.default_size,
 }
 
@@ -42,16 +52,43 @@ def benchmarks() -> None:
 
 @app.command()
 def accuracy(
-    data: Annotated[Path, Option(exists=True, help="Holds images/TASK and cifar100.")],
+    data: Data,
     part: Annotated[list[Part] | None, Option(help="Run only these. Default: all.")] = None,
     keep: Annotated[Path | None, Option(help="Leave the stores in this new folder.")] = None,
-    as_json: Annotated[bool, Option("--json")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Accuracy, forgetting, rejection and transfer, beside frozen-backbone methods."""
     tables: Tables = {}
     with tempfile.TemporaryDirectory() as scratch, Status() as status:
         for name in part or Part:
             tables |= PARTS[name](data, Path(keep or scratch, name), status)
+    _print(tables, as_json)
+
+
+@app.command()
+def throughput(data: Data, store: Learned = None, as_json: AsJson = False) -> None:
+    """Bulk `predict`, beside the bare backbone and Avalanche's ExpertGate."""
+    _print(_timed(bulk.throughput, data, store), as_json)
+
+
+@app.command()
+def serving(data: Data, store: Learned = None, as_json: AsJson = False) -> None:
+    """Rate and latency over HTTP, beside the textbook design on LitServe."""
+    _print(_timed(http.speed, data, store), as_json)
+
+
+@app.command()
+def endurance(data: Data, store: Learned = None, as_json: AsJson = False) -> None:
+    """The server's memory over 10,000 requests to more experts than it holds."""
+    _print(_timed(http.memory, data, store), as_json)
+
+
+def _timed(measure: Callable[[Bench], Tables], data: Path, store: Path | None) -> Tables:
+    with tempfile.TemporaryDirectory() as scratch, Status() as status:
+        return measure(Bench.prepare(data, store or Path(scratch, "store"), status))
+
+
+def _print(tables: Tables, as_json: bool) -> None:
     print(json.dumps(tables) if as_json else markdown(tables))
 
 

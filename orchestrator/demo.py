@@ -5,11 +5,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import requests
-
 from orchestrator.ensemble import Ensemble
 from orchestrator.progress import Progress, begin
-from orchestrator.serving.guards import api_key
+from orchestrator.serving.client import session
 from orchestrator.store.store import Store
 from workloads.registry import DEFAULT_WORKLOAD, find_workload
 
@@ -32,11 +30,9 @@ def run_demo(
         for task in ensemble.iter_learn(demo.tasks):
             yield "learned", task
         yield "evaluation", ensemble.evaluate(demo.tasks)
-        with ensemble.serve(port=0) as url, requests.Session() as client:
-            client.trust_env = False  # a proxy could not reach our loopback
-            key = {"Authorization": f"Bearer {api_key()}"}
+        with ensemble.serve(port=0) as url, session() as client:
             upload = {"file": (str(demo.example), demo.example.read_bytes())}
-            reply = client.post(f"{url}/predict", files=upload, headers=key, timeout=120)
+            reply = client.post(f"{url}/predict", files=upload, timeout=120)
             reply.raise_for_status()
             yield "answer", reply.json()
     yield "files", {"store": store, "data": data, "example": str(demo.example)}

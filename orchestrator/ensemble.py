@@ -6,7 +6,7 @@ torch and Ray take seconds to import, so each method imports only what it needs.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -14,18 +14,21 @@ from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.data import concerning, name_tasks, spread
 from orchestrator.learning.options import LearnOptions
+from orchestrator.learning.replacement import Confirm, check_replacement
 from orchestrator.progress import Progress, begin, silent
+from orchestrator.serving.settings import ServeSettings
 from orchestrator.store.store import Location, Store
-from workloads.base import Json, Plan, Workload
+from workloads.base import Json, Plan, Survey, Workload
 from workloads.errors import ExpertGateError
 from workloads.registry import DEFAULT_WORKLOAD, find_workload
 
 if TYPE_CHECKING:
     from orchestrator.evaluation.metrics import Evaluation
+    from orchestrator.experts import Experts
     from orchestrator.gating.actors import GatePool
     from orchestrator.gating.shard import GateShard
-    from orchestrator.prediction import Experts, Predictor
-    from orchestrator.store.records import Snapshot
+    from orchestrator.prediction import Predictor
+    from orchestrator.store.records import Snapshot, Task
 
 
 class Ensemble:
@@ -99,25 +102,46 @@ class Ensemble:
         """In the order in which they were learned."""
         return [task.describe() for task in self._snapshot().tasks.values()]
 
+    def history(self) -> list[Json]:
+        """What made each version."""
+        changes = enumerate(self._store.history(), 1)
+        return [{"version": number, **change.describe()} for number, change in changes]
+
+    def remove(self, task: str) -> Json:
+        """Take a task out of the ensemble. Gives the new entry of `history`."""
+        self._check_latest()
+        return self._entry(self._store.remove(task))
+
+    def rollback(self, version: int) -> Json:
+        """Make a new version that equals an old one. Gives the new entry of `history`."""
+        self._check_latest()
+        return self._entry(self._store.rollback(version))
+
     def learn(self, *data: Any, **options: Any) -> list[Json]:
         """Learn each as a task, in order: a path, "NAME=PATH", or {name: path or dataset}.
 
-        The options are `depth`, `parent`, `transfer` and `tune`. Gives the new tasks.
+        The options are `depth`, `parent`, `transfer`, `tune`, `replace` and `confirm`.
+        Gives the new tasks.
         """
         return list(self.iter_learn(*data, **options))
 
-    def iter_learn(self, *data: Any, **options: Any) -> Iterator[Json]:
+    def iter_learn(
+        self, *data: Any, confirm: Confirm = lambda _: False, **options: Any
+    ) -> Iterator[Json]:
         """`learn`, giving each task as it is committed. All data is checked before the first."""
         named, chosen = name_tasks(data), LearnOptions.parse(options)
-        if self._at is not None:
-            raise ExpertGateError("An old version cannot learn. Open the store without `at`.")
+        self._check_latest()
+        old: Mapping[str, Task] = {}
         if exists := Store.exists(self._location):
-            for name in named:
-                self._snapshot().check_free(name)
+            old = (snapshot := self._snapshot()).tasks
+            for name in () if chosen.replace else named:
+                snapshot.check_free(name)
         else:
             Store.check_vacant(self._location)
-        chosen.check(set(self._snapshot().tasks if exists else ()))
-        sizes = self._survey(named, self._store.manifest.workload if exists else DEFAULT_WORKLOAD)
+        chosen.check(old.keys() - named.keys())
+        surveys = self._survey(named, self._store.manifest.workload if exists else DEFAULT_WORKLOAD)
+        for name in filter(old.__contains__, named):
+            check_replacement(old[name], surveys[name], confirm)
         if not exists:
             self._found(DEFAULT_WORKLOAD, {})
         self._workload.check(Plan(depth=chosen.depth))
@@ -130,7 +154,7 @@ class Ensemble:
             learner = Learner(self._store, self._workload, gates, jobs, self._progress)
             for name, source in named.items():
                 with concerning(name):
-                    task = learner.learn(name, source, chosen, sizes[name])
+                    task = learner.learn(name, source, chosen, surveys[name].samples, old.get(name))
                 yield task.describe()
 
     def predict(self, *inputs: Any, task: str | None = None, reject: bool = True) -> list[Json]:
@@ -170,17 +194,16 @@ class Ensemble:
         return path
 
     @contextmanager
-    def serve(self, host: str = "127.0.0.1", port: int = 8000) -> Iterator[str]:
-        """Serve the present version for the length of a block, giving the server's URL."""
-        snapshot = self._snapshot()
-        snapshot.check_not_empty()
-        from orchestrator.serving.app import AppSettings
+    def serve(self, host: str = "127.0.0.1", port: int = 8000, **options: Any) -> Iterator[str]:
+        """Serve for the length of a block, giving the server's URL.
+
+        The options are `replicas`, `max_replicas`, `gpus`, `cache_mb` and `timeout`.
+        """
+        given = {"store": self.path, "at": self._at, "gate_actors": self._gate_actors}
+        settings = ServeSettings.parse(options | given)
         from orchestrator.serving.server import claim_port, running
 
         port = claim_port(host, port)
-        settings = AppSettings(
-            store=self.path, at=snapshot.version.number, gate_actors=self._gate_actors
-        )
         with self._on_ray():
             begin(self._progress, "starting Ray Serve")
             with running(settings, host, port) as url:
@@ -205,7 +228,7 @@ class Ensemble:
 
     @cached_property
     def _experts(self) -> Experts:
-        from orchestrator.prediction import Experts
+        from orchestrator.experts import Experts
 
         return Experts(self._store, self._workload)
 
@@ -217,6 +240,13 @@ class Ensemble:
 
     def _snapshot(self) -> Snapshot:
         return self._store.snapshot(self._at)
+
+    def _check_latest(self) -> None:
+        if self._at is not None:
+            raise ExpertGateError("An old version cannot change. Open the store without `at`.")
+
+    def _entry(self, snapshot: Snapshot) -> Json:
+        return self.history()[snapshot.version.number - 1]
 
     def _found(self, workload: str, options: Json) -> None:
         Store.check_vacant(self._location)
@@ -237,12 +267,12 @@ class Ensemble:
 
             return evaluate(predictor, named, self._progress)
 
-    def _survey(self, named: dict[str, Any], workload: str) -> dict[str, int]:
-        survey, sizes = find_workload(workload).survey, {}
+    def _survey(self, named: dict[str, Any], workload: str) -> dict[str, Survey]:
+        survey, found = find_workload(workload).survey, {}
         for name, source in named.items():
             with concerning(name):
-                sizes[name] = survey(source, begin(self._progress, f"{name}: checking the data"))
-        return sizes
+                found[name] = survey(source, begin(self._progress, f"{name}: checking the data"))
+        return found
 
     @contextmanager
     def _on_ray(self) -> Iterator[GatePool]:

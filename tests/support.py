@@ -2,13 +2,20 @@
 
 import io
 import json
+import os
 import random
+import shutil
 import subprocess
 import sys
+import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+import pytest
+import requests
 from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 
 from orchestrator.gating.shard import GateShard
 from orchestrator.learning.algorithm import Learner
@@ -19,6 +26,8 @@ from orchestrator.store.tensors import load_workload
 from workloads.classification.demo import draw_glyph, draw_shape
 
 EXPERTGATE = str(Path(sys.executable).with_name("expertgate"))
+KEY = "a secret"
+MARKUP = "<img src=x onerror=document.body.remove()>"
 
 
 def draw_stripes(angle, rng):
@@ -72,7 +81,8 @@ def learn_here(root, name, data, **options):
         return plan, workload.train(folder, plan, Loop(progress))
 
     learner = Learner(store, workload, GateShard(store.root), train)
-    return learner.learn(name, data, LearnOptions(**options))
+    replacing = store.snapshot().tasks.get(name) if options.get("replace") else None
+    return learner.learn(name, data, LearnOptions(**options), replacing=replacing)
 
 
 def run(*arguments, **options):
@@ -84,3 +94,31 @@ def run(*arguments, **options):
 def json_lines(result):
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def file_of(root, task, part="expert"):
+    return root / "files" / f"{getattr(task, part)}.safetensors"
+
+
+def eventually(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never came about"
+        time.sleep(0.5)
+
+
+def scrape(url):
+    """{metric: {its labels' values: value}}"""
+    text = requests.get(f"{url}/metrics", headers={"Authorization": f"Bearer {KEY}"}, timeout=300)
+    found = defaultdict(dict)
+    for family in text_string_to_metric_families(text.text):
+        for name, labels, value, *_ in family.samples:
+            found[name.removeprefix("expertgate_")][tuple(labels.values())] = value
+    return found
+
+
+def chromium():
+    if not (browser := shutil.which("chromium")):
+        assert not os.environ.get("CI"), "CI must install chromium"
+        pytest.skip("chromium is not installed")
+    return browser

@@ -47,6 +47,15 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Survey:
+    """What a task's training data holds."""
+
+    samples: int
+    classes: frozenset[str] = frozenset()
+    """If it has any. An expert's details list its own under the same name."""
+
+
+@dataclass(frozen=True)
 class Encoding:
     """A batch after the work that all tasks share."""
 
@@ -234,8 +243,8 @@ class Workload(Protocol):
         """Write a few small tasks into an empty folder."""
 
     @staticmethod
-    def survey(data: Any, advance: Advance) -> int:
-        """Read a task's training data through and count its samples, or say why it is unfit."""
+    def survey(data: Any, advance: Advance) -> Survey:
+        """Read a task's training data through, or say why it is unfit."""
 
     def cache(self, data: Any, folder: Path, advance: Advance) -> GateData:
         """Put all that `train` needs into an empty folder."""

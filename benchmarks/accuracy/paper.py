@@ -18,6 +18,7 @@ from orchestrator import Ensemble
 from orchestrator.progress import Progress, begin
 from workloads.classification.backbone import Backbone, BackboneOptions, fetch_backbone
 from workloads.classification.cache import TaskCache
+from workloads.classification.survey import training_samples
 
 BACKBONE = "resnet18.a1_in1k"
 TASKS = ["scenes", "birds", "flowers", "cars", "aircraft", "groceries"]
@@ -157,7 +158,7 @@ def _mlp(train: Caches, test: Caches, tasks: list[str]) -> list[float]:
 
 def _cache(pairs: Pairs, folder: Path, backbone: Backbone) -> TaskCache:
     folder.mkdir(parents=True)
-    return TaskCache.write(pairs, folder, backbone, lambda _: None)
+    return TaskCache.write(training_samples(pairs), folder, backbone, lambda _: None)
 
 
 def _share(right: Tensor) -> float:

@@ -15,6 +15,7 @@ from benchmarks.accuracy.streams import Pairs, Stream
 from orchestrator.progress import Progress, begin
 from workloads.classification.backbone import Backbone
 from workloads.classification.cache import TaskCache
+from workloads.classification.survey import training_samples
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ def _extract(tasks: list[Pairs], classes: list[list[str]], backbone: Backbone) -
     first = 0
     for pairs, names in zip(tasks, classes, strict=True):
         with tempfile.TemporaryDirectory() as folder:
-            cache = TaskCache.write(pairs, Path(folder), backbone, lambda _: None)
+            cache = TaskCache.write(training_samples(pairs), Path(folder), backbone, lambda _: None)
             rows = torch.arange(len(pairs))
             heads.append(cache.branch_features[rows])
             gates.append(cache.gate_features[rows])

@@ -11,10 +11,12 @@ from PIL import Image, ImageEnhance
 from benchmarks.accuracy.streams import Pairs, Stream
 from benchmarks.tables import Row
 from orchestrator.evaluation.metrics import Evaluation
+from orchestrator.experts import Experts
 from orchestrator.gating.arbiter import LinearArbiter
 from orchestrator.gating.routing import Score
 from orchestrator.gating.shard import GateShard
-from orchestrator.prediction import Decision, Experts, Predictor
+from orchestrator.hearing import Decision
+from orchestrator.prediction import Predictor
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
 from workloads.base import Encoding, Json

@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -81,13 +82,43 @@ def tasks(described: list[Json]) -> None:
     _table(keys, ([_cell(task[key]) for key in keys] for task in described))
 
 
+def history(entries: list[Json]) -> None:
+    if not entries:
+        tasks([])
+        return
+    rows = ([str(entry["version"]), entry["time"], _change(entry)] for entry in entries)
+    _table(["version", "time", "change"], rows)
+
+
+def changed(entry: Json) -> None:
+    _say(f"Version {entry['version']}: {_change(entry)}.")
+    _say(f"To undo it: expertgate rollback {entry['version'] - 1}")
+
+
+def _change(entry: Json) -> str:
+    subject = ", ".join(entry["tasks"]) if entry["to"] is None else f"to version {entry['to']}"
+    return f"{entry['action']} {subject}"
+
+
+def confirm(consequence: str) -> bool:
+    """A script cannot be asked, so it has not agreed."""
+    return sys.stdin.isatty() and typer.confirm(f"{_plain(consequence)} Go on?", err=True)
+
+
 def reported(files: Json) -> None:
     _say(f"Wrote {files['report']}. Open it in a browser.")
 
 
 def serving(server: Json) -> None:
     _say(f"Serving at {server['url']}. Ctrl-C stops it.")
-    _say(f"  curl --data-binary @FILE {server['url']}/predict")
+    _say(f"Open that in a browser, or: curl --data-binary @FILE {server['url']}/predict")
+
+
+def health(state: Json) -> None:
+    message = f"Serving version {state['version']}."
+    if state["stale"]:
+        message = f"Warning: still serving version {state['version']}. {state['problem']}"
+    print(_plain(message), file=sys.stderr)
 
 
 def _demo_answer(record: Json) -> None:

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.metadata import version
@@ -18,6 +17,7 @@ from orchestrator.cli.options import DEFAULT_STORE, Address, AsJson, At, Data, G
 from orchestrator.cli.output import check_output, write_records
 from orchestrator.cli.status import Status
 from orchestrator.ensemble import Ensemble
+from orchestrator.serving.settings import CACHE_MB, TIMEOUT
 from workloads.base import Json
 from workloads.errors import ExpertGateError
 from workloads.registry import DEFAULT_WORKLOAD
@@ -131,6 +131,10 @@ def learn(
     tune: Annotated[
         int, Option(min=1, metavar="N", help="Try N ways to train with Ray Tune; keep the best.")
     ] = 1,
+    replace: Annotated[
+        bool, Option("--replace", help="Let a task take the place of one with its name.")
+    ] = False,
+    yes: Annotated[bool, Option("--yes", help="Replace even if classes would be lost.")] = False,
     store: StorePath = DEFAULT_STORE,
     address: Address = None,
     gate_actors: GateActors = None,
@@ -139,9 +143,13 @@ def learn(
     """Learn each DATA as a task, in order."""
     with Status() as status:
         ensemble = Ensemble(store, address=address, gate_actors=gate_actors, progress=status)
-        for task in ensemble.iter_learn(
-            *data, depth=depth, parent=parent, transfer=transfer, tune=tune
-        ):
+        options: Json = {"depth": depth, "parent": parent, "transfer": transfer, "tune": tune}
+
+        def confirm(loss: str) -> bool:
+            with status.paused():
+                return yes or display.confirm(loss)
+
+        for task in ensemble.iter_learn(*data, replace=replace, confirm=confirm, **options):
             with status.paused():
                 (display.json if as_json else display.learned)(task)
                 display.warnings(task)
@@ -235,21 +243,66 @@ def tasks(store: StorePath = DEFAULT_STORE, at: At = None, as_json: AsJson = Fal
 
 
 @app.command()
+def history(store: StorePath = DEFAULT_STORE, as_json: AsJson = False) -> None:
+    """List the store's versions, and what made each."""
+    (display.json if as_json else display.history)(Ensemble.open(store).history())
+
+
+@app.command()
+def remove(
+    task: Annotated[str, Argument(help="The task's name.")],
+    store: StorePath = DEFAULT_STORE,
+    as_json: AsJson = False,
+) -> None:
+    """Take a task out of the ensemble. Its children stay whole, and `rollback` brings it back."""
+    (display.json if as_json else display.changed)(Ensemble.open(store).remove(task))
+
+
+@app.command()
+def rollback(
+    number: Annotated[int, Argument(min=0, metavar="N", help="A version that `history` lists.")],
+    store: StorePath = DEFAULT_STORE,
+    as_json: AsJson = False,
+) -> None:
+    """Make a new version of the store that equals version N."""
+    (display.json if as_json else display.changed)(Ensemble.open(store).rollback(number))
+
+
+@app.command()
 def serve(
     host: Annotated[str, Option(help="Any but loopback needs EXPERTGATE_API_KEY.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    replicas: Annotated[int, Option(min=1, metavar="N", help="The fewest replicas.")] = 1,
+    max_replicas: Annotated[
+        int | None, Option(min=1, metavar="N", help="Under load. Default: one a GPU, or a node.")
+    ] = None,
+    gpus: Annotated[
+        float | None,
+        Option(min=0, max=1, metavar="SHARE", help="Of a GPU, for each replica. Default: 0.25."),
+    ] = None,
+    cache_mb: Annotated[
+        int, Option(min=1, metavar="N", help="Memory for experts, in each replica.")
+    ] = CACHE_MB,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="For a request.")] = TIMEOUT,
     store: StorePath = DEFAULT_STORE,
     at: At = None,
     address: Address = None,
     gate_actors: GateActors = None,
     as_json: AsJson = False,
 ) -> None:
-    """Serve the ensemble over HTTP with Ray Serve, until Ctrl-C."""
+    """Serve the ensemble over HTTP with Ray Serve, until Ctrl-C. It follows the store."""
+    sizes = {"replicas": replicas, "max_replicas": max_replicas, "gpus": gpus, "cache_mb": cache_mb}
     with Status() as status:
         ensemble = Ensemble.open(
             store, at=at, address=address, gate_actors=gate_actors, progress=status
         )
-        with ensemble.serve(host, port) as url, suppress(KeyboardInterrupt):
+        with (
+            ensemble.serve(host, port, timeout=timeout, **sizes) as url,
+            suppress(KeyboardInterrupt),
+        ):
             status.close()
             (display.json if as_json else display.serving)({"url": url})
-            threading.Event().wait()
+            from orchestrator.serving.client import watch
+
+            for health in watch(url):
+                display.health(health)

@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from orchestrator.data import concerning
 from orchestrator.prediction import Predictor
 from orchestrator.progress import Progress, begin
@@ -34,11 +36,11 @@ class Evaluation:
     ) -> list[str]:
         """Tally a batch of one task's samples, and give the task that each was sent to."""
         decisions = predictor.decide(encoding)
-        oracles = predictor.consult(encoding, [[] if d.task == task else [task] for d in decisions])
-        for truth, (route, answer, _, known), oracle in zip(
-            truths, decisions, oracles, strict=True
-        ):
-            outcome = Outcome(truth, answer, oracle.get(task, answer), route == task, known)
+        strays = [row for row, decision in enumerate(decisions) if decision.task != task]
+        own = iter(predictor.expert(task).answer(encoding, torch.tensor(strays)) if strays else [])
+        for truth, (route, answer, _, known) in zip(truths, decisions, strict=True):
+            oracle = answer if route == task else next(own)
+            outcome = Outcome(truth, answer, oracle, route == task, known)
             gating = {"routing_accuracy": route == task, "rejected": not known}
             for metric, value in {**predictor.workload.measure(outcome), **gating}.items():
                 self._totals[task][metric] += value

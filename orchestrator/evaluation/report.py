@@ -24,17 +24,24 @@ def render_report(store: Json, snapshot: Snapshot, evaluation: Evaluation | None
     )
     templates.filters["base64"] = lambda content: base64.b64encode(content).decode()
     children: dict[str | None, list[Task]] = defaultdict(list)
+    older: set[str] = set()  # a parent may have been removed since, or replaced
     for task in snapshot.tasks.values():
-        children[task.parent if task.parent in snapshot.tasks else None].append(task)
+        children[task.parent if task.parent in older else None].append(task)
+        older.add(task.name)
     return templates.get_template("report.html").render(
         store=store,
         version=snapshot.version.number,
         tasks=snapshot.tasks,
         children=children,
-        relatedness=_grid({task.name: task.relatives for task in snapshot.tasks.values()}),
+        relatedness=_grid({name: _relatives(snapshot, name) for name in snapshot.tasks}),
         evaluation=evaluation,
         confusion=_grid(evaluation.confusion()) if evaluation else None,
     )
+
+
+def _relatives(snapshot: Snapshot, name: str) -> dict[str, float]:
+    relatives = snapshot.tasks[name].relatives
+    return {other: value for other, value in relatives.items() if other in snapshot.tasks}
 
 
 def _grid(cells: Mapping[str, Mapping[str, float]]) -> Json:

@@ -70,7 +70,6 @@ class GatePool:
         return {task: error for shard in shards for task, error in shard.items()}
 
     def load(self, version: Version) -> None:
-        """Wait until every actor holds its gates, so that the first caller does not have to."""
         self._scatter("load", version)
 
     def keep_alive(self) -> None:

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from typing import Any
 
+from cachetools import LRUCache, cachedmethod
 from torch import Tensor
 
 from orchestrator.gating.linear import recognises
@@ -46,9 +47,10 @@ class LinearArbiter(PaperArbiter):
     def __init__(self, store: Store, snapshot: Snapshot, gates: Gates) -> None:
         super().__init__(store, snapshot, gates)
         self._store, self._snapshot, self._gates = store, snapshot, gates
-        self._gate = lru_cache(maxsize=256)(self._load_gate)
-        self._metric = lru_cache(maxsize=32)(self._pool_neighbours)
-        self._portrait = lru_cache(maxsize=256)(self._portray)
+        # Not lru_cache, whose cycle would keep these alive long after the next version has come.
+        self._loaded: LRUCache[Any, Weights] = LRUCache(256)
+        self._metrics: LRUCache[Any, SharedMetric] = LRUCache(32)
+        self._portraits: LRUCache[Any, Portrait] = LRUCache(256)
 
     def rivals(self, scores: Sequence[Score]) -> list[str]:
         limit = scores[0].error * (1 + self._settings.wake_margin)
@@ -78,16 +80,19 @@ class LinearArbiter(PaperArbiter):
     def known(self, features: Tensor, task: str) -> list[bool]:
         return recognises(self._gate(task), features, self._settings.joints).tolist()
 
-    def _load_gate(self, task: str) -> Weights:
+    @cachedmethod(lambda self: self._loaded)
+    def _gate(self, task: str) -> Weights:
         return load_weights(self._store, self._snapshot.task(task).gate)
 
-    def _pool_neighbours(self, task: str) -> SharedMetric:
+    @cachedmethod(lambda self: self._metrics)
+    def _metric(self, task: str) -> SharedMetric:
         errors = self._gates.total_errors(self._snapshot.version, self._gate(task)["means"])
         nearest = sorted(errors, key=lambda name: (errors[name], name))[:NEIGHBOURS]
         gates = list(map(self._gate, nearest))
         return SharedMetric(gates, [errors[name] for name in nearest], self._settings.shrinkage)
 
-    def _portray(self, best: str, task: str) -> Portrait:
+    @cachedmethod(lambda self: self._portraits)
+    def _portrait(self, best: str, task: str) -> Portrait:
         return self._metric(best).portrait(self._gate(task))
 
 

@@ -22,6 +22,9 @@ class Score(NamedTuple):
 class Gates(Protocol):
     """All the gates of a store, wherever they are held."""
 
+    def load(self, version: Version) -> None:
+        """Have this version's gates ready, or raise ExpertGateError."""
+
     def best(self, version: Version, features: Tensor) -> list[list[Score]]:
         """For each input, the best few gates in order."""
 

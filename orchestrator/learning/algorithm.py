@@ -35,9 +35,16 @@ class Learner:
     train: Train
     progress: Progress = silent
 
-    def learn(self, name: str, data: Any, options: LearnOptions, size: int | None = None) -> Task:
+    def learn(
+        self,
+        name: str,
+        data: Any,
+        options: LearnOptions,
+        size: int | None = None,
+        replacing: Task | None = None,
+    ) -> Task:
         """Of the old tasks, this reads only their gates and one expert."""
-        old, settings = self.store.snapshot(), self.store.manifest.gates
+        old, settings = self.store.snapshot().without(name), self.store.manifest.gates
 
         def progress(step: Step) -> None:
             self.progress(step._replace(activity=f"{name}: {step.activity}"))
@@ -70,7 +77,7 @@ class Learner:
             losses=trained.losses,
             details=trained.expert.details,
         )
-        self.store.commit(task)
+        self.store.commit(task, replacing)
         return task
 
     def _relatedness(self, old: Snapshot, samples: GateData, own_error: float) -> dict[str, float]:
@@ -80,8 +87,9 @@ class Learner:
         validation = validation_mask(samples.folds)
         errors = dict.fromkeys(old.tasks, 0.0)
         for _, features in samples.features.chunks(validation):
-            for task, total in self.gates.total_errors(old.version, features).items():
-                errors[task] += total / int(validation.sum())
+            totals = self.gates.total_errors(old.version, features)
+            for task in errors:
+                errors[task] += totals[task] / int(validation.sum())
         ranked = sorted(errors, key=errors.__getitem__)
         return {task: relatedness(own_error, errors[task]) for task in ranked}
 

@@ -17,11 +17,14 @@ class LearnOptions(Settings):
     """By default, LwF above the store's relatedness threshold and fine-tuning below it."""
     tune: int = Field(1, ge=1)
     """How many plans to try; the first is the default one."""
+    replace: bool = False
+    """Whether a task may take the place of one that has its name."""
 
     def check(self, tasks: set[str]) -> None:
+        """`tasks` are those that could be the parent."""
         if self.parent is not None and self.parent not in tasks:
             raise ExpertGateError(
-                f"The store has no task named {self.parent!r} to be the parent. "
+                f"The store has no other task named {self.parent!r} to be the parent. "
                 "`expertgate tasks` lists those that it has."
             )
         if self.depth == 0 and self.tune > 1:
@@ -30,5 +33,5 @@ class LearnOptions(Settings):
             )
         if self.transfer == "lwf" and not tasks:
             raise ExpertGateError(
-                "LwF needs a parent, and the store has no tasks yet. Leave out --transfer."
+                "LwF needs a parent, and the store has no other task. Leave out --transfer."
             )

@@ -1,84 +1,131 @@
-"""The HTTP routes."""
+"""The HTTP application: its routes, who may use them, and the form of its errors."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Any
+import time
+from collections.abc import Callable
+from importlib import metadata, resources
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from starlette.datastructures import UploadFile
-from starlette.exceptions import HTTPException as StarletteException
+from fastapi.security import HTTPBearer
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic import BaseModel, Field, SecretStr
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from orchestrator.prediction import Predictor
-from orchestrator.serving.guards import check_key, size_limited
-from workloads.base import Json, Workload
+from orchestrator.serving import inference, predict
+from orchestrator.serving.guards import refusal
+from orchestrator.serving.limits import RETRY
+from orchestrator.serving.metrics import Tally
+from orchestrator.serving.service import Service
+from workloads.base import Json
 from workloads.errors import ExpertGateError
 
-MAX_FILES = 64
+PAGE = {
+    "/": ("index.html", "text/html"),
+    "/docs": ("index.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
+PAGE_POLICY = "default-src 'self'; img-src blob: data:; base-uri 'none'; frame-ancestors 'none'"
 
 
-def build_api(
-    predictor: Predictor, answer: Callable[[Any], Awaitable[Json]], key: str | None
-) -> FastAPI:
-    """`answer` takes one prepared input, so that the caller can batch them across requests."""
-    # FastAPI's documentation pages load their scripts from other sites.
-    api = FastAPI(title="Expert Gate", openapi_url=None)
+class Error(BaseModel):
+    error: str = Field(description="The cause, and what to do.")
 
-    async def authorised(request: Request) -> None:
-        check_key(request, key)
+
+def build_api(service: Service, key: SecretStr | None, scrape: Callable[[], bytes]) -> FastAPI:
+    api = FastAPI(
+        title="Expert Gate",
+        version=metadata.version("expert-gate"),
+        openapi_url=None,  # guarded below; FastAPI's own pages load scripts from other sites
+        responses={"default": {"model": Error, "description": "A refusal or a fault."}},
+        lifespan=lambda _: service.engine.running(),
+    )
+
+    bearer = HTTPBearer(auto_error=False, description="Needed if the server has an API key.")
+
+    async def authorised(request: Request, _: Annotated[Any, Depends(bearer)]) -> None:
+        if refused := refusal(request.headers, key):
+            raise refused
 
     guarded = APIRouter(dependencies=[Depends(authorised)])
+    guarded.include_router(predict.routes(service))
 
-    async def record(name: str, content: bytes) -> Json:
-        try:
-            prepared = await asyncio.to_thread(_prepare, predictor.workload, content)
-        except ExpertGateError as error:
-            return {"input": name, "error": str(error)}
-        return {"input": name, **await answer(prepared)}
+    @guarded.get("/metrics", response_class=Response)
+    def metrics() -> Response:
+        """Prometheus metrics, over all replicas."""
+        return Response(scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    @guarded.post("/predict")
-    async def predict(request: Request) -> JSONResponse:
-        uploads = await _uploads(size_limited(request))
-        records = await asyncio.gather(*(record(*upload) for upload in uploads))
-        failed = all("error" in record for record in records)
-        if failed and "urlencoded" in request.headers.get("content-type", ""):
-            records[0]["error"] += " With curl, send a file as --data-binary @FILE."
-        return JSONResponse(records if len(records) > 1 else records[0], 400 if failed else 200)
+    @guarded.get("/openapi.json", include_in_schema=False)
+    def openapi() -> Json:
+        return api.openapi()
 
-    @guarded.get("/tasks")
-    async def tasks() -> list[Json]:
-        return [task.describe() for task in predictor.snapshot.tasks.values()]
+    guarded.include_router(inference.routes(service))
+    api.include_router(guarded)
 
     @api.get("/healthz")
-    async def healthz() -> Json:
-        return {"status": "ok", "version": predictor.snapshot.version.number}
+    async def healthz(request: Request) -> Json:
+        """The version being served, and whether the store has a later one that cannot be."""
+        problem = service.live.problem
+        health = {"status": "ok", "version": service.live.version, "stale": problem is not None}
+        return health | (
+            {"problem": problem} if problem and not refusal(request.headers, key) else {}
+        )
 
-    @api.exception_handler(StarletteException)
-    async def refuse(request: Request, error: StarletteException) -> JSONResponse:
-        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
-
-    @api.exception_handler(ExpertGateError)
-    async def fail(request: Request, error: ExpertGateError) -> JSONResponse:
-        return JSONResponse({"error": str(error)}, 503)
-
-    api.include_router(guarded)
+    api.include_router(inference.health_routes(service))
+    for path, (name, kind) in PAGE.items():
+        api.get(path, include_in_schema=False)(_static(name, kind))
+    for fault in (HTTPException, RequestValidationError, ClientDisconnect, ExpertGateError):
+        api.exception_handler(fault)(_explain)
+    api.add_middleware(_Counted, tally=service.tally)
     return api
 
 
-async def _uploads(request: Request) -> list[tuple[str, bytes]]:
-    """Whatever else the content type says, the body is the input: curl calls it a form."""
-    if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        async with request.form(max_files=MAX_FILES) as form:
-            files = [part for _, part in form.multi_items() if isinstance(part, UploadFile)]
-            uploads = [(file.filename or "upload", await file.read()) for file in files]
-    else:
-        uploads = [("body", body)] if (body := await request.body()) else []
-    if not uploads:
-        raise HTTPException(
-            400, "The request holds no input. Send one as the body, or as a multipart file."
-        )
-    return uploads
+def _static(name: str, kind: str) -> Callable[[], Response]:
+    content = (resources.files(__package__) / "page" / name).read_bytes()
+    return lambda: Response(content, 200, {"Content-Security-Policy": PAGE_POLICY}, kind)
 
 
-def _prepare(workload: Workload, content: bytes) -> Any:
-    return workload.prepare(next(workload.inputs(content)).load())
+async def _explain(request: Request, error: Exception) -> JSONResponse:
+    match error:
+        case HTTPException(status_code=405, headers={"Allow": allowed}):
+            message = f"This route does not take {request.method}. Use {allowed}."
+            return JSONResponse({"error": message}, 405, error.headers)
+        case HTTPException():
+            return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+        case RequestValidationError():
+            faults = "; ".join(f"{f['loc'][-1]}: {f['msg'].lower()}" for f in error.errors())
+            return JSONResponse({"error": f"Wrong query ({faults}). See /docs."}, 400)
+        case ClientDisconnect():
+            return JSONResponse({"error": "The upload was cut short."}, 400)
+    return JSONResponse({"error": str(error)}, 503, RETRY)
+
+
+class _Counted:
+    """Counts and times requests by their route's pattern, so that a caller cannot coin labels."""
+
+    def __init__(self, app: ASGIApp, tally: Tally) -> None:
+        self._app, self._tally = app, tally
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, status = time.perf_counter(), 500
+
+        async def watched(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self._app(scope, receive, watched)
+        except asyncio.CancelledError:  # as Serve does when the caller hangs up
+            status = 499
+            raise
+        finally:
+            route = getattr(scope.get("route"), "path", "other")
+            if scope["type"] == "http" and not route.endswith(("/healthz", "/live", "/ready")):
+                self._tally.note("requests", route=route, status=str(status))
+                self._tally.note("request_seconds", time.perf_counter() - start, route=route)

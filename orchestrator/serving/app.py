@@ -1,77 +1,49 @@
 """The Ray Serve application."""
 
-import asyncio
-from pathlib import Path
 from typing import Any
 
 import ray
-import torch
-from fastapi import FastAPI
-from pydantic import Field
 from ray import serve
+from ray.serve.config import BackpressureConfig, DeploymentActorConfig
 
-from orchestrator.gating.actors import GatePool
-from orchestrator.prediction import Experts, Predictor
-from orchestrator.runtime.addresses import is_loopback
-from orchestrator.serving.api import build_api
-from orchestrator.serving.guards import api_key, check_exposure
+from orchestrator.serving.guards import api_key
+from orchestrator.serving.limits import AT_ONCE, RETRY_SECONDS
+from orchestrator.serving.metrics import Board
+from orchestrator.serving.replica import BOARD, Replica
+from orchestrator.serving.settings import ServeSettings
+from orchestrator.serving.sizing import size
 from orchestrator.store.store import Store
-from orchestrator.store.tensors import load_workload
-from workloads.base import Json
 from workloads.batching import BATCH_SIZE
-from workloads.settings import Settings
+
+SCALE_UP_SECONDS = 5
 
 
-class AppSettings(Settings):
-    store: Path
-    at: int | None = None
-    """The version to serve; by default, the latest when a replica starts."""
-    gate_actors: int | None = Field(None, ge=1)
-
-
-def build(settings: AppSettings) -> serve.Application:
+def build(settings: ServeSettings) -> serve.Application:
     """The builder that a Serve config file names. The key comes from the builder's environment."""
-    # Replicas reserve no CPU, so that a small machine can learn while it serves.
-    resources = {"num_cpus": 0, "num_gpus": 0.25 if ray.cluster_resources().get("GPU") else 0}
+    Store(settings.store).snapshot(settings.at)
+    most, gpus, per_node = size(settings, [n["Resources"] for n in ray.nodes() if n["Alive"]])
+    board: Any = ray.remote(Board)
     deployment = serve.deployment(
-        serve.ingress()(Replica), max_ongoing_requests=4 * BATCH_SIZE, ray_actor_options=resources
+        serve.ingress()(Replica),
+        name="ensemble",
+        # Replicas reserve no CPU, so that a small machine can learn while it serves.
+        ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
+        autoscaling_config={
+            "min_replicas": settings.replicas,
+            "max_replicas": most,
+            "target_ongoing_requests": BATCH_SIZE // 2,
+            "upscale_delay_s": SCALE_UP_SECONDS,
+        },
+        # A replica turns away what it cannot take, so that health checks still get through to it.
+        # Serve's own queue fills only while no replica is up.
+        max_ongoing_requests=4 * AT_ONCE["requests"],
+        max_queued_requests=AT_ONCE["requests"],
+        backpressure_config=BackpressureConfig(status_code=503, retry_after_s=RETRY_SECONDS),
+        max_constructor_retry_count=2,
+        deployment_actors=[
+            DeploymentActorConfig(name=BOARD, actor_class=board, actor_options={"num_cpus": 0})
+        ],
+        logging_config={"enable_access_log": False},
     )
-    application: serve.Application = deployment.bind(settings, api_key())
+    application: serve.Application = deployment.bind(settings, api_key(), per_node)
     return application
-
-
-class Replica:
-    """Holds the backbone and the experts, and asks the gate actors for routes."""
-
-    def __init__(self, settings: AppSettings, key: str | None) -> None:
-        # Checked here as well as by the command, since a config file can name any host.
-        client: Any = serve.context._get_global_client()
-        check_exposure(client.http_config.host, key)
-        _confine_internal_port()
-        torch.set_num_threads(int(ray._private.utils.get_num_cpus()))
-        store = Store(settings.store)
-        snapshot = store.snapshot(settings.at)
-        snapshot.check_not_empty()
-        self._gates = GatePool(store.root, settings.gate_actors)
-        self._predictor = Predictor(snapshot, self._gates, Experts(store, load_workload(store)))
-        self._gates.load(snapshot.version)
-        self._key = key
-
-    def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_api(self._predictor, self._answer, self._key)
-
-    async def check_health(self) -> None:
-        self._gates.keep_alive()
-
-    @serve.batch(max_batch_size=BATCH_SIZE, batch_wait_timeout_s=0)
-    async def _answer(self, prepared: list[Any]) -> list[Json]:
-        return await asyncio.to_thread(self._predictor.predict, prepared)
-
-
-def _confine_internal_port() -> None:
-    """Serve opens a replica's gRPC port on every interface, even when Ray keeps to loopback."""
-    from ray.serve._private import replica
-
-    if is_loopback(node := ray.util.get_node_ip_address()):
-        listen: Any = replica.add_port_to_grpc_server
-        replica.add_port_to_grpc_server = lambda server, address: listen(server, f"{node}:0")

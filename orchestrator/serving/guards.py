@@ -1,23 +1,26 @@
-"""Who may reach the server, and how much they may send."""
+"""Who may reach the server."""
 
 import os
 import secrets
+from urllib.parse import urlsplit
 
-from fastapi import HTTPException, Request
-from starlette.types import Message
+from pydantic import SecretStr
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 
 from orchestrator.runtime.addresses import is_loopback
 from workloads.errors import ExpertGateError
 
 API_KEY_VARIABLE = "EXPERTGATE_API_KEY"
-MAX_BODY_BYTES = 64 << 20
 
 
-def api_key() -> str | None:
-    return os.environ.get(API_KEY_VARIABLE) or None
+def api_key() -> SecretStr | None:
+    """Without the white space round it, which no header can carry and a secret's file often has."""
+    key = os.environ.get(API_KEY_VARIABLE, "").strip()
+    return SecretStr(key) if key else None
 
 
-def check_exposure(host: str, key: str | None) -> None:
+def check_exposure(host: str, key: SecretStr | None) -> None:
     if key is None and not is_loopback(host):
         raise ExpertGateError(
             f"Serving on {host} would let other machines use the ensemble. "
@@ -25,36 +28,32 @@ def check_exposure(host: str, key: str | None) -> None:
         )
 
 
-def check_key(request: Request, key: str | None) -> None:
+def refusal(headers: Headers, key: SecretStr | None) -> HTTPException | None:
+    """Why this caller may not use the ensemble."""
     if key is None:
-        return
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
-    if scheme.lower() != "bearer" or not secrets.compare_digest(
-        given.encode("latin-1"), key.encode()
-    ):
-        raise HTTPException(
-            401,
-            "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'.",
-            {"WWW-Authenticate": "Bearer"},
+        # A site that points its own name at 127.0.0.1 could use the server through a browser.
+        if _names_loopback(headers.get("host", "localhost")):
+            return None
+        return HTTPException(
+            403,
+            "With no API key, the server answers only to the names localhost and 127.0.0.1. "
+            f"Use one of those, or start it with {API_KEY_VARIABLE} set.",
         )
-
-
-def size_limited(request: Request) -> Request:
-    """The same request, refused as soon as its body is known to pass the limit."""
-    too_large = HTTPException(
-        413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Send less at a time."
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
+    if scheme.lower() == "bearer" and secrets.compare_digest(
+        given.strip(" ").encode("latin-1"), key.get_secret_value().encode()
+    ):
+        return None
+    return HTTPException(
+        401,
+        "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'.",
+        {"WWW-Authenticate": "Bearer"},
     )
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    received = 0
 
-    async def receive() -> Message:
-        nonlocal received
-        message = await request.receive()
-        received += len(message.get("body", b""))
-        if received > MAX_BODY_BYTES:
-            raise too_large
-        return message
 
-    return Request(request.scope, receive)
+def _names_loopback(host: str) -> bool:
+    try:
+        return is_loopback(urlsplit(f"//{host}").hostname or "")
+    except ValueError:
+        return False

@@ -7,9 +7,12 @@ from contextlib import contextmanager
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
-from orchestrator.serving.app import AppSettings, build
+from orchestrator.serving.app import build
 from orchestrator.serving.guards import api_key, check_exposure
+from orchestrator.serving.settings import ServeSettings
 from workloads.errors import ExpertGateError, first_line
+
+GRACE_SECONDS = 5
 
 
 def claim_port(host: str, port: int) -> int:
@@ -27,7 +30,7 @@ def claim_port(host: str, port: int) -> int:
 
 
 @contextmanager
-def running(settings: AppSettings, host: str, port: int) -> Iterator[str]:
+def running(settings: ServeSettings, host: str, port: int) -> Iterator[str]:
     """Gives the server's URL once it answers."""
     # Serve has one address for each cluster, and one application at each route.
     if (status := serve.status()).applications or status.proxies:
@@ -35,10 +38,13 @@ def running(settings: AppSettings, host: str, port: int) -> Iterator[str]:
             "Ray Serve is already running on this cluster, at an address of its own. "
             "Stop it with `serve shutdown`, or add the ensemble to its config file."
         )
+    application = build(settings)
+    # Replicas time their own requests. This is for those that no replica takes.
+    http = {"host": host, "port": port, "request_timeout_s": settings.timeout + GRACE_SECONDS}
     try:
         try:
-            serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
-            serve.run(build(settings), name="ensemble")
+            serve.start(proxy_location="HeadOnly", http_options=http)
+            serve.run(application, name="ensemble")
         except (RayServeException, RuntimeError) as error:
             cause = str(error).strip().splitlines()[-1]
             raise ExpertGateError(f"Ray Serve could not start the ensemble: {cause}") from error

@@ -1,7 +1,8 @@
 """What the log's entries say. docs/store.md describes the format."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, Field
@@ -52,11 +53,19 @@ class Task(Settings):
 
 
 class Change(Settings):
-    """Every later entry."""
+    """Every later entry: go back to `base`, take out `remove`, then put in `add`."""
 
-    time: AwareDatetime
-    action: Literal["learn"]
-    add: list[Task]
+    time: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
+    action: Literal["learn", "replace", "remove", "rollback"]
+    base: int | None = Field(None, ge=0)
+    """The version that is changed; by default, the one before."""
+    remove: Sequence[str] = ()
+    add: Sequence[Task] = ()
+
+    def describe(self) -> Json:
+        names = dict.fromkeys([*self.remove, *(task.name for task in self.add)])
+        time = self.time.isoformat(timespec="seconds")
+        return {"time": time, "action": self.action, "tasks": list(names), "to": self.base}
 
 
 @dataclass(frozen=True)
@@ -85,8 +94,11 @@ class Snapshot:
         if name in self.tasks:
             raise ExpertGateError(
                 f"The store already has a task named {name!r}. "
-                "Give the new one another name with NAME=PATH."
+                "Give the new one another name with NAME=PATH, or use --replace."
             )
+
+    def without(self, name: str) -> "Snapshot":
+        return Snapshot(self.version, {key: t for key, t in self.tasks.items() if key != name})
 
     def check_not_empty(self) -> None:
         if not self.tasks:

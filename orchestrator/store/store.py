@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
@@ -93,18 +94,56 @@ class Store:
         if at is not None and not 0 <= at <= latest:
             raise ExpertGateError(f"The store has no version {at}. Give one from 0 to {latest}.")
         number = latest if at is None else at
-        tasks = {task.name: task for change in self._changes[:number] for task in change.add}
+        tasks: dict[str, Task] = {}
+        for change in reversed(list(self._lineage(number))):
+            for name in change.remove:
+                tasks.pop(name, None)
+            tasks.update((task.name, task) for task in change.add)
         return Snapshot(self._versions[number], tasks)
 
-    def commit(self, task: Task) -> Snapshot:
-        """Add a task whose files have been put. Of two writers, the slower tries again."""
-        change = Change(time=datetime.now(UTC), action="learn", add=[task])
+    def history(self) -> list[Change]:
+        """The change that made each version, from version 1."""
+        self._catch_up(None)
+        return list(self._changes)
+
+    def commit(self, task: Task, replacing: Task | None = None) -> Snapshot:
+        """Add a task whose files have been put."""
+
+        def change(latest: Snapshot) -> Change:
+            if replacing is None or task.name not in latest.tasks:
+                latest.check_free(task.name)
+                return Change(action="learn", add=[task])
+            if latest.tasks[task.name] != replacing:
+                raise ExpertGateError(
+                    "Another command replaced this task in the meantime. "
+                    "Look at `expertgate history`, and run this one again if you still want to."
+                )
+            return Change(action="replace", remove=[task.name], add=[task])
+
+        return self._append(change)
+
+    def remove(self, name: str) -> Snapshot:
+        return self._append(lambda latest: Change(action="remove", remove=[latest.task(name).name]))
+
+    def rollback(self, number: int) -> Snapshot:
+        """Make a new version that equals an old one."""
+        self.snapshot(number)
+        return self._append(lambda _: Change(action="rollback", base=number))
+
+    def _append(self, change: Callable[[Snapshot], Change]) -> Snapshot:
+        """Of two writers, the slower tries again on what the faster left."""
         while True:
             latest = self.snapshot()
-            latest.check_free(task.name)
             number = latest.version.number + 1
-            if _create(self._disk, _entry_key(number), change.model_dump_json(indent=2).encode()):
+            entry = change(latest).model_dump_json(indent=2).encode()
+            if _create(self._disk, _entry_key(number), entry):
                 return self.snapshot(number)
+
+    def _lineage(self, number: int) -> Iterator[Change]:
+        """The changes that a version is made of, the last first."""
+        while number > 0:
+            yield (change := self._changes[number - 1])
+            number = number - 1 if change.base is None else change.base
 
     def _catch_up(self, wanted: int | None) -> None:
         last = max(_entry_numbers(self._disk), default=0)
@@ -113,9 +152,12 @@ class Store:
         for number in range(len(self._versions), last + 1):
             entry = self._read(_entry_key(number))
             try:
-                self._changes.append(Change.model_validate_json(entry))
+                change = Change.model_validate_json(entry)
+                if change.base is not None and change.base >= number:
+                    raise ValueError("it rests on itself")
             except ValueError:
                 raise self._damaged(_entry_key(number), "is damaged") from None
+            self._changes.append(change)
             self._versions.append(
                 Version(number, _digest(self._versions[-1].digest.encode() + entry))
             )

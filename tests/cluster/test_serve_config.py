@@ -1,9 +1,21 @@
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import get_type_hints
 
+import pytest
+import requests
 import yaml
+from ray import serve
 from ray.serve.schema import ServeDeploySchema
+
+from orchestrator.runtime.cluster import connected
+from orchestrator.runtime.private import ENVIRONMENT
+from orchestrator.serving.server import claim_port
+from tests.support import encoded, eventually, shapes
 
 CONFIG = Path(__file__).parents[2] / "cluster" / "serve.yaml"
 
@@ -18,3 +30,41 @@ def test_the_config_names_a_builder_that_takes_its_arguments():
     settings = get_type_hints(resolve_name(application.import_path))["settings"]
     assert settings.model_validate(application.args).store.is_absolute()
     assert config.http_options.host == "127.0.0.1"
+
+
+@contextmanager
+def serve_run(cluster, store, folder, host):
+    """The shipped file, with only its store and its address changed."""
+    config, port = yaml.safe_load(CONFIG.read_text()), claim_port("127.0.0.1", 0)
+    config["http_options"] |= {"host": host, "port": port}
+    config["applications"][0]["args"]["store"] = str(store)
+    (file := folder / "serve.yaml").write_text(yaml.safe_dump(config))
+    command = [Path(sys.executable).with_name("serve"), "run", file, "--non-blocking"]
+    environment = os.environ | ENVIRONMENT | {"RAY_ADDRESS": cluster}
+    with connected(cluster):
+        try:
+            subprocess.run(command, env=environment, check=True, capture_output=True, timeout=300)
+            eventually(lambda: application().status in ("RUNNING", "DEPLOY_FAILED"))
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            serve.shutdown()
+
+
+def application():
+    return serve.status().applications["ensemble"]
+
+
+@pytest.mark.ray
+def test_serve_run_serves_from_the_config(cluster, learned, tmp_path):
+    with serve_run(cluster, learned, tmp_path, "127.0.0.1") as url:
+        eventually(lambda: requests.get(f"{url}/healthz", timeout=60).ok)
+        reply = requests.post(f"{url}/predict", encoded(shapes(1)[0][0]), timeout=60)
+        assert reply.json()["label"] == "triangle"
+
+
+@pytest.mark.ray
+def test_a_config_that_names_another_host_is_refused_without_a_key(cluster, learned, tmp_path):
+    # The system reads 127.1 as loopback and the product does not, so no port is really opened.
+    with serve_run(cluster, learned, tmp_path, "127.1") as url:
+        assert "Set EXPERTGATE_API_KEY" in application().deployments["ensemble"].message
+        assert not requests.get(f"{url}/tasks", timeout=120).ok

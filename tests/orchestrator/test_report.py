@@ -1,14 +1,11 @@
 import os
 import re
-import shutil
 import subprocess
 
 import pytest
 
 from orchestrator import Ensemble, ExpertGateError
-from tests.support import glyphs, learn_here, shapes, stripes
-
-MARKUP = "<img src=x onerror=document.body.remove()>"
+from tests.support import MARKUP, chromium, glyphs, learn_here, shapes, stripes
 
 
 @pytest.fixture
@@ -28,14 +25,11 @@ def words(html):
 
 
 def test_a_browser_shows_every_part_and_names_stay_text(report, tmp_path):
-    if not (browser := shutil.which("chromium")):
-        assert not os.environ.get("CI"), "CI must install chromium"
-        pytest.skip("chromium is not installed")
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
     flags += ["--disable-background-networking", "--disable-component-update"]
     flags += ["--no-sandbox"] * (os.geteuid() == 0)
     command = [
-        browser,
+        chromium(),
         *flags,
         f"--user-data-dir={tmp_path}/profile",
         "--dump-dom",

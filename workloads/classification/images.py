@@ -12,6 +12,8 @@ from torch import Tensor
 from workloads.errors import ExpertGateError, first_line
 
 MAX_PIXELS = 80_000_000
+GAP = 3
+"""An image is shrunk the quick way while it is this many times the size that is wanted."""
 # Pillow opens more than these, some by running other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")
 TOO_LARGE = f"The image has more than {MAX_PIXELS // 10**6} megapixels. Scale it down."
@@ -24,13 +26,13 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 def to_pixels(source: Source, size: int) -> Tensor:
     """[size, size, 3] bytes: the whole image, upright, squeezed into a square."""
-    image = _decode(source).resize((size, size), Image.Resampling.BICUBIC, reducing_gap=3)
+    image = _decode(source, size).resize((size, size), Image.Resampling.BICUBIC, reducing_gap=GAP)
     return torch.from_numpy(np.array(image))
 
 
 def to_image(source: Source, longest: int) -> Image.Image:
     """Upright and in RGB, with no side longer than this."""
-    image = _decode(source)
+    image = _decode(source, longest)
     image.thumbnail((longest, longest))
     return image
 
@@ -42,12 +44,13 @@ def to_png(pixels: Tensor, side: int = 112) -> bytes:
     return file.getvalue()
 
 
-def _decode(source: Source) -> Image.Image:
+def _decode(source: Source, size: int) -> Image.Image:
     try:
         if isinstance(source, Image.Image):
-            return _upright(source)
+            return _upright(_checked(source))
         file = io.BytesIO(source) if isinstance(source, bytes) else source
         with Image.open(file, formats=FORMATS) as image:
+            _checked(image).draft(None, (GAP * size, GAP * size))  # only a JPEG heeds it
             return _upright(image)
     except Image.DecompressionBombError:
         raise ExpertGateError(TOO_LARGE) from None
@@ -61,9 +64,13 @@ def _decode(source: Source) -> Image.Image:
         ) from None
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def _checked(image: Image.Image) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise ExpertGateError(TOO_LARGE)
+    return image
+
+
+def _upright(image: Image.Image) -> Image.Image:
     return _rgb(ImageOps.exif_transpose(image))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from workloads.base import Advance, Sample
+from workloads.base import Advance, Sample, Survey
 from workloads.classification.data.sources import read_split
 from workloads.classification.images import to_pixels
 from workloads.errors import ExpertGateError
@@ -15,7 +15,7 @@ MIN_IMAGES = 10
 NAMED_FAULTS = 5
 
 
-def survey(data: Any, advance: Advance) -> int:
+def survey(data: Any, advance: Advance) -> Survey:
     """Decode every image, so that no fault waits until training is under way."""
     counts: Counter[str] = Counter()
     validation: Counter[str] = Counter()
@@ -47,7 +47,7 @@ def survey(data: Any, advance: Advance) -> int:
             f"The class {untaught[0]!r} is in the validation split but not in the training split. "
             "Check its spelling, or add training images of it."
         )
-    return counts.total() + validation.total()
+    return Survey(counts.total() + validation.total(), frozenset(counts))
 
 
 def training_samples(data: Any) -> Iterator[tuple[Sample, bool]]:

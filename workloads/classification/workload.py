@@ -20,6 +20,7 @@ from workloads.base import (
     Plan,
     Sample,
     SavedExpert,
+    Survey,
     Trained,
     Trainer,
     Weights,
@@ -62,7 +63,7 @@ class Classification:
         return write_demo(folder)
 
     @staticmethod
-    def survey(data: Any, advance: Advance) -> int:
+    def survey(data: Any, advance: Advance) -> Survey:
         return survey(data, advance)
 
     def cache(self, data: Any, folder: Path, advance: Advance) -> GateData:

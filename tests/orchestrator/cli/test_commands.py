@@ -57,7 +57,7 @@ def test_help_and_tasks_import_neither_torch_nor_ray(learned, arguments, monkeyp
         (["torn"], "torn/1/7.png: The image cannot be read", "Replace it"),
         (["good", "torn"], "torn/1/7.png", "Replace it"),
         (["shapes=good"], "already has a task named 'shapes'", "NAME=PATH"),
-        (["good", "--parent", "owls"], "no task named 'owls'", "expertgate tasks"),
+        (["good", "--parent", "owls"], "no other task named 'owls'", "expertgate tasks"),
         (["good", "--depth", 99], "has 9 blocks", "from 0 to 9"),
         (["good", "--address", "nonsense"], "Cannot join", "HOST:PORT"),
     ],
@@ -144,3 +144,37 @@ def test_evaluate_prints_a_row_for_each_task_and_their_mean(cli, learned, data):
     status, output, _ = cli("evaluate", data / "shapes", data / "stripes", "--store", learned)
     assert status == 0
     assert [line.split()[0] for line in output.splitlines()[2:]] == ["shapes", "stripes", "mean"]
+
+
+def test_remove_and_rollback_are_versions_in_the_history(cli, learned_copy, monkeypatch):
+    monkeypatch.setenv("EXPERTGATE_STORE", str(learned_copy))
+    assert "expertgate rollback 3" in cli("remove", "shapes")[1]
+    assert [task["name"] for task in json.loads(cli("tasks", "--json")[1])] == ["stripes", "digits"]
+    assert cli("report")[0] == 0
+    assert cli("rollback", 3)[0] == 0
+    assert cli("tasks")[1] == cli("tasks", "--at", 3)[1]
+    entries = json.loads(cli("history", "--json")[1])[2:]
+    assert [(e["version"], e["action"], e["tasks"], e["to"]) for e in entries] == [
+        (3, "learn", ["digits"], None),
+        (4, "remove", ["shapes"], None),
+        (5, "rollback", [], 3),
+    ]
+    assert "rollback to version 3" in cli("history")[1]
+
+
+@pytest.mark.usefixtures("faulty")
+def test_a_replacement_that_loses_classes_needs_a_yes(cli, learned_copy):
+    before = contents(learned_copy)
+    status, _, errors = cli("learn", "digits=good", "--replace", "--store", learned_copy)
+    assert (status, contents(learned_copy)) == (1, before)
+    assert "lacks: '7'." in errors
+
+
+@pytest.mark.ray
+@pytest.mark.usefixtures("faulty")
+def test_a_replaced_task_is_learned_afresh(cli, learned_copy, cluster):
+    common = ["--store", learned_copy, "--json"]
+    replace = ["digits=good", "--replace", "--yes", "--depth", 0, "--address", cluster]
+    task = json.loads(cli("learn", *replace, *common)[1])
+    assert (task["classes"], task["related"] != "digits") == (["0", "1"], True)
+    assert json.loads(cli("history", *common)[1])[-1]["action"] == "replace"

@@ -85,7 +85,11 @@ def test_serving_stays_on_loopback_calls_no_one_and_ends_when_told(learned):
             serve.terminate()
             output, errors = serve.communicate(timeout=120)
             assert (serve.returncode, output, family()) == (0, "", [])
-            assert errors.splitlines() == ["starting Ray", "starting Ray Serve"]
+            assert set(errors.splitlines()) <= {
+                "starting Ray",
+                "starting Ray Serve",
+                "Serving version 3.",
+            }
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()

@@ -1,14 +1,17 @@
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import cycle
 
 import pytest
+import ray
 import requests
 
 from orchestrator import Ensemble, ExpertGateError
-from orchestrator.serving.guards import MAX_BODY_BYTES
-from tests.support import encoded, glyphs, shapes, stripes
-
-KEY = "a secret"
+from orchestrator.gating.actors import GatePool
+from orchestrator.runtime.cluster import connected
+from tests.support import encoded, eventually, file_of, glyphs, learn_here, scrape, shapes, stripes
 
 
 def test_another_host_is_refused_without_a_key(learned):
@@ -23,57 +26,101 @@ def test_a_port_in_use_is_refused(learned):
             server.__enter__()
 
 
+@contextmanager
+def steady_load(url, images, clients, pause):
+    """Gives the list of (index of the image, reply), as it grows."""
+    replies, stop = [], threading.Event()
+
+    def client():
+        for index, image in cycle(enumerate(images)):
+            reply = requests.post(f"{url}/predict?reject=false", image, timeout=300)
+            replies.append((index, reply))
+            if stop.wait(pause):
+                return
+
+    with ThreadPoolExecutor(clients) as pool:
+        running = [pool.submit(client) for _ in range(clients)]
+        try:
+            yield replies
+        finally:
+            stop.set()
+    for each in running:
+        each.result()
+
+
+def versions(url):
+    """That each replica serves."""
+    return list(scrape(url)["version"].values())
+
+
+def kill_replicas():
+    for actor in ray.util.list_named_actors(all_namespaces=True):
+        if actor["name"].startswith("SERVE_REPLICA"):
+            ray.kill(ray.get_actor(**actor))
+
+
 @pytest.mark.ray
-class TestRunningServer:
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def url(learned, cluster):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("EXPERTGATE_API_KEY", KEY)
-            with Ensemble.open(learned, address=cluster, gate_actors=2).serve(port=0) as url:
-                yield url
+def test_under_load_the_ensemble_changes_and_loses_a_gate_actor_with_no_wrong_answer(
+    learned_copy, cluster
+):
+    images = [encoded(image) for image, _ in shapes(1) + stripes(1) + glyphs("7W", 1)]
+    ensemble = Ensemble.open(learned_copy, address=cluster)
 
-    @pytest.fixture
-    def post(self, url):
-        headers = {"Authorization": f"Bearer {KEY}"}
-        return lambda **body: requests.post(f"{url}/predict", headers=headers, timeout=60, **body)
+    def wait_for_the_latest():
+        eventually(lambda: versions(url) == [ensemble.version] * 2)
+        eventually(lambda: replies[-1][1].json()["version"] == ensemble.version)
 
-    def test_a_body_is_answered_as_predict_answers_it(self, post, learned):
-        for image, _ in shapes(1) + glyphs("7", 1):
-            [expected] = Ensemble.open(learned).predict(encoded(image))
-            assert post(data=encoded(image)).json() == expected | {"input": "body"}
+    with (
+        ensemble.serve(port=0, replicas=2, timeout=300) as url,
+        steady_load(url, images, clients=3, pause=0.3) as replies,
+    ):
+        ensemble.learn({"letters": glyphs("KW", 15)}, depth=0)
+        wait_for_the_latest()
+        ray.kill(GatePool(ensemble.path).actors[0], no_restart=False)
+        ensemble.remove("stripes")
+        wait_for_the_latest()
+        ray.kill(GatePool(ensemble.path).actors[0], no_restart=True)
+        ensemble.rollback(3)
+        wait_for_the_latest()
+        routed = sum(reply.ok for _, reply in replies)
+        eventually(lambda: sum(scrape(url)["routes_total"].values()) >= routed)
 
-    def test_multipart_gives_a_record_for_each_file(self, post):
-        files = [("file", (f"{label}.png", encoded(image))) for image, label in shapes(1)]
-        assert post(files=files[:1]).json()["label"] == "triangle"
-        answers = [(r["input"], r["label"]) for r in post(files=files).json()]
-        assert answers == [("triangle.png", "triangle"), ("circle.png", "circle")]
+    assert {reply.status_code for _, reply in replies} == {200}
+    expected = {
+        version: Ensemble.open(learned_copy, at=version).predict(images, reject=False)
+        for version in (3, 4, 5, 6)
+    }
+    assert {reply.json()["version"] for _, reply in replies} == expected.keys()
+    for index, reply in replies:
+        given = reply.json()
+        right = expected[given["version"]][index]
+        assert (given["task"], given["label"]) == (right["task"], right["label"])
 
-    def test_concurrent_requests_get_their_own_answers_and_a_bad_one_fails_alone(self, post):
-        pairs = shapes(2) + stripes(1)
-        bodies = [encoded(image) for image, _ in pairs]
-        with ThreadPoolExecutor(8) as pool:
-            bad, *good = pool.map(lambda body: post(data=body), [bodies[0][:200], *bodies])
-        assert bad.status_code == 400
-        assert "truncated" in bad.json()["error"]
-        answers = [reply.json().get("nearest", reply.json()) for reply in good]
-        assert [answer["label"] for answer in answers] == [label for _, label in pairs]
 
-    def test_a_path_in_a_request_is_not_opened(self, post, data):
-        path = str(data / "shapes" / "train" / "triangle" / "0.png")
-        assert post(data=path).status_code == post(files={"file": (None, path)}).status_code == 400
+@pytest.mark.ray
+def test_a_killed_replica_comes_back_at_the_sound_version_and_load_adds_another(
+    learned_copy, cluster
+):
+    def health():
+        reply = requests.get(f"{url}/healthz", timeout=300)
+        return reply.json() if reply.ok else {}
 
-    def test_a_chunked_body_past_the_limit_is_refused(self, post):
-        assert (
-            post(data=(bytes(1 << 20) for _ in range((MAX_BODY_BYTES >> 20) + 1))).status_code
-            == 413
-        )
+    image = encoded(shapes(1)[0][0])
+    task = learn_here(learned_copy, "letters", glyphs("KW", 6), depth=0)
+    ensemble = Ensemble.open(learned_copy)
+    ensemble.remove("letters")
+    file_of(learned_copy, task).write_bytes(b"damaged")
+    with connected(cluster), ensemble.serve(port=0, max_replicas=2, timeout=300) as url:
+        ensemble.rollback(4)
+        eventually(lambda: health()["stale"])
+        assert "checksum" in health()["problem"]
 
-    def test_the_key_guards_all_but_the_health_check(self, url, learned):
-        def get(route, key):
-            return requests.get(url + route, headers={"Authorization": f"Bearer {key}"}, timeout=60)
+        before = scrape(url)["version"].keys()
+        kill_replicas()
+        eventually(health)
+        assert (health()["version"], health()["stale"]) == (5, True)
+        eventually(lambda: not scrape(url)["version"].keys() & before)
 
-        assert get("/tasks", KEY).json() == Ensemble.open(learned).tasks()
-        assert get("/tasks", "wrong").status_code == 401
-        assert requests.post(f"{url}/predict", b"x", timeout=60).status_code == 401
-        assert get("/healthz", "wrong").json() == {"status": "ok", "version": 3}
+        with steady_load(url, [image], clients=48, pause=0) as replies:
+            eventually(lambda: versions(url) == [5, 5])
+        assert {reply.json()["label"] for _, reply in replies} == {"triangle"}

@@ -97,3 +97,40 @@ def test_a_store_is_not_made_over_another_or_among_other_files(store, tmp_path):
         create(store.root)
     with pytest.raises(ExpertGateError, match="is not a store"):
         create(tmp_path)
+
+
+def test_a_rollback_restores_the_tasks_in_their_order_and_can_be_undone(store):
+    for name in "abc":
+        add(store, name)
+    store.remove("a")
+    store.rollback(3)
+    add(store, "d")
+    store.rollback(4)
+    store.rollback(0)
+    again = Store(store.root)
+    versions = ["".join(again.snapshot(at).tasks) for at in range(3, 9)]
+    assert versions == ["abc", "bc", "abc", "abcd", "bc", ""]
+
+
+def test_a_change_that_names_nothing_in_the_store_is_refused(store):
+    with pytest.raises(ExpertGateError, match="no task named 'a'"):
+        store.remove("a")
+    with pytest.raises(ExpertGateError, match="no version 1"):
+        store.rollback(1)
+    assert store.history() == []
+
+
+def test_only_the_task_that_was_seen_is_replaced(store):
+    seen = add(store, "a").task("a")
+    first, second = (seen.model_copy(update={"reason": why}) for why in ("first", "second"))
+    assert store.commit(first, replacing=seen).task("a") == first
+    with pytest.raises(ExpertGateError, match="in the meantime"):
+        store.commit(second, replacing=seen)
+
+
+def test_an_entry_that_rests_on_itself_is_refused(store):
+    store.rollback(0)
+    entry = store.root / "log" / "00000001.json"
+    entry.write_text(json.dumps(json.loads(entry.read_text()) | {"base": 1}))
+    with pytest.raises(ExpertGateError, match="is damaged"):
+        Store(store.root).snapshot()

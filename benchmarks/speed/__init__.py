@@ -1,0 +1,1 @@
+"""Speed and memory, on the store of the 14 tasks."""

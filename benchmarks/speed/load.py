@@ -1,0 +1,40 @@
+"""A bounded load on a server on this machine: clients that each wait for one reply at a time."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from statistics import fmean, quantiles
+
+import aiohttp
+
+from benchmarks.speed.bench import Case
+from benchmarks.tables import Row
+
+
+def load(url: str, cases: Sequence[Case], clients: int) -> Row:
+    """Any reply but 200 ends the benchmark."""
+    waiting, seconds, right = iter(cases), [], []
+
+    async def client(session: aiohttp.ClientSession) -> None:
+        for case in waiting:
+            (form := aiohttp.FormData()).add_field("file", case.image, filename="image")
+            sent = time.perf_counter()
+            async with session.post(f"{url}/predict", data=form) as reply:
+                right.append(case.answered_by(await reply.json()))
+            seconds.append(time.perf_counter() - sent)
+
+    async def all_clients() -> None:
+        async with aiohttp.ClientSession(raise_for_status=True) as session:
+            await asyncio.gather(*(client(session) for _ in range(clients)))
+
+    start = time.perf_counter()
+    asyncio.run(all_clients())
+    elapsed = time.perf_counter() - start
+    cuts = quantiles(seconds, n=100, method="inclusive")
+    return {
+        "clients": clients,
+        "requests a second": len(cases) / elapsed,
+        "p50, ms": round(1000 * cuts[49]),
+        "p99, ms": round(1000 * cuts[98]),
+        "accuracy": fmean(right),
+    }

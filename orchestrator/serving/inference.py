@@ -1,0 +1,141 @@
+"""The REST routes of the Open Inference Protocol, version 2, for the one model `ensemble`."""
+
+import asyncio
+import importlib.metadata
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request, Response
+
+from orchestrator.prediction import Predictor
+from orchestrator.serving.service import Options, Order, Service
+from orchestrator.serving.tensors import FORM, INPUT, JSON_LENGTH, Tensor, parse, respond
+from workloads.base import Json
+from workloads.errors import ExpertGateError
+
+MODEL = "ensemble"
+MODEL_PATHS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
+
+
+def health_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/v2/health/live")
+    async def live() -> Json:
+        """Whether the server is up."""
+        return {"live": True}
+
+    @router.get("/v2/health/ready")
+    async def ready() -> Json:
+        """Whether it can answer. A replica gets no request until it can."""
+        return {"ready": True}
+
+    async def model_ready(model: str, version: str | None = None) -> Json:
+        """Whether this model, at this version, is being served."""
+        _served(service, model, version)
+        return {"name": MODEL, "ready": True}
+
+    for path in MODEL_PATHS:
+        router.get(f"{path}/ready")(model_ready)
+    return router
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+    release = importlib.metadata.version("expert-gate")
+
+    @router.get("/v2")
+    async def server_metadata() -> Json:
+        """The server's name and release."""
+        return {"name": "expert-gate", "version": release, "extensions": ["binary_tensor_data"]}
+
+    async def model_metadata(model: str, version: str | None = None) -> Json:
+        """The model's version, which is the store's, and its tensors."""
+        predictor = _served(service, model, version)
+        return {
+            "name": MODEL,
+            "versions": [str(predictor.snapshot.version.number)],
+            "platform": "expert-gate",
+            "inputs": [{"name": INPUT, "datatype": "BYTES", "shape": [-1]}],
+            "outputs": [
+                {"name": name, "datatype": tensor.datatype, "shape": [-1]}
+                for name, tensor in _outputs(predictor, []).items()
+            ],
+        }
+
+    async def infer(request: Request, model: str, version: str | None = None) -> Response:
+        """Answer for encoded files. The request's parameters may hold `task` and `reject`."""
+        predictor = _served(service, model, version)
+        call = _Call(predictor)
+        records = await service.answer(request, call.read, predictor)
+        if all("error" in record for record in records):
+            raise HTTPException(400, records[0]["error"])
+        head = {"model_name": MODEL, "model_version": str(predictor.snapshot.version.number)}
+        text, *blobs = respond(call.request, head, _outputs(predictor, records))
+        if not blobs:
+            return Response(text, media_type="application/json")
+        lengths = {JSON_LENGTH: str(len(text))}
+        return Response(b"".join([text, *blobs]), 200, lengths, "application/octet-stream")
+
+    for path in MODEL_PATHS:
+        router.get(path)(model_metadata)
+        router.post(f"{path}/infer")(infer)
+    return router
+
+
+class _Call:
+    """Keeps what a request asked for until it is answered."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._outputs = list(_outputs(predictor, []))
+
+    async def read(self, request: Request) -> Order:
+        body, length = await request.body(), request.headers.get(JSON_LENGTH)
+        try:
+            self.request, files = await asyncio.to_thread(parse, body, length)
+        except ValueError as error:
+            raise HTTPException(400, f"The request cannot be read ({error}). {FORM}") from None
+        for output in self.request.outputs:
+            if output.name not in self._outputs:
+                raise HTTPException(
+                    400, f"There is no output {output.name!r}. Ask for any of {self._outputs}."
+                )
+        given = self.request.parameters
+        try:
+            options = Options.parse(
+                {key: given[key] for key in given.keys() & Options.model_fields}
+            )
+        except ExpertGateError as error:
+            raise HTTPException(400, str(error)) from None
+        return Order([(f"#{index}", file) for index, file in enumerate(files)], options)
+
+
+def _served(service: Service, model: str, version: str | None) -> Predictor:
+    predictor = service.live.predictor
+    served = str(predictor.snapshot.version.number)
+    if model != MODEL:
+        raise HTTPException(404, f"There is no model named {model!r}. The one model is {MODEL!r}.")
+    if version not in (None, served):
+        raise HTTPException(404, f"Version {version} is not being served. Leave the version out.")
+    return predictor
+
+
+def _outputs(predictor: Predictor, records: Sequence[Json]) -> dict[str, Tensor]:
+    """What a record lacks is false, empty or zero."""
+
+    def texts(key: str) -> Tensor:
+        return Tensor("BYTES", [_text(record.get(key)) for record in records])
+
+    return {
+        "known": Tensor("BOOL", [record.get("known", False) for record in records]),
+        "task": texts("task"),
+        predictor.workload.answer_key: texts(predictor.workload.answer_key),
+        "confidence": Tensor("FP32", [record.get("confidence", 0.0) for record in records]),
+        "error": texts("error"),
+        "record": Tensor("BYTES", list(map(_text, records))),
+    }
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value)

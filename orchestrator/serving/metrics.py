@@ -1,0 +1,100 @@
+"""Prometheus metrics. A scrape reaches any one replica, so all of them post to one board."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from cachetools import TTLCache
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+RECENT_INPUTS = 1000
+SILENT_SECONDS = 15
+"""After which a replica is taken to be gone."""
+
+_Seconds = partial(Histogram, buckets=(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60))
+_Sizes = partial(Histogram, buckets=(1, 2, 4, 8, 16, 32))
+
+TOTALS: dict[str, tuple[Any, str, list[str]]] = {
+    "requests": (Counter, "HTTP requests, but for health checks.", ["route", "status"]),
+    "request_seconds": (_Seconds, "From a request's arrival at a replica to its reply.", ["route"]),
+    "inputs": (Counter, "Inputs that were known, unknown or unreadable.", ["outcome"]),
+    "routes": (Counter, "Inputs that each task's expert answered.", ["task"]),
+    "batch_size": (_Sizes, "Inputs in a pass through the backbone.", []),
+    "stage_seconds": (Counter, "Time in decode, backbone, gates and experts.", ["stage"]),
+    "expert_cache_hits": (Counter, "Experts that a batch found in memory.", []),
+    "expert_cache_misses": (Counter, "Experts that a batch had to wait for.", []),
+    "expert_load_seconds": (_Seconds, "Loads of an expert from the store.", []),
+}
+STATES = {
+    "version": "The version of the store that a replica serves.",
+    "stale": "1 if the store has a later version that the replica cannot serve.",
+    "expert_cache_bytes": "The size of the experts that a replica holds.",
+}
+
+
+class Event(NamedTuple):
+    metric: str
+    amount: float
+    labels: dict[str, str]
+
+
+class Tally:
+    """What has happened in a replica since it last posted. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._events: deque[Event] = deque(maxlen=100_000)
+
+    def note(self, metric: str, amount: float = 1, **labels: str) -> None:
+        self._events.append(Event(metric, amount, labels))
+
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.note("stage_seconds", time.perf_counter() - start, stage=stage)
+
+    def drain(self) -> list[Event]:
+        """For one thread at a time."""
+        return [self._events.popleft() for _ in range(len(self._events))]
+
+
+class Board:
+    """The totals over all replicas, past and present."""
+
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        ours: dict[str, Any] = {"namespace": "expertgate", "registry": self._registry}
+        self._totals = {name: kind(name, *rest, **ours) for name, (kind, *rest) in TOTALS.items()}
+        self._gauges = {
+            name: Gauge(name, text, ["replica"], **ours) for name, text in STATES.items()
+        }
+        self._states: TTLCache[str, Mapping[str, int]] = TTLCache(10_000, SILENT_SECONDS)
+        self._version: int | None = None
+        self._unknown: deque[bool] = deque(maxlen=RECENT_INPUTS)
+        text = f"The share of the last {RECENT_INPUTS} readable inputs that were unknown."
+        Gauge("unknown_ratio", text, **ours).set_function(
+            lambda: sum(self._unknown) / max(1, len(self._unknown))
+        )
+
+    def post(self, replica: str, state: Mapping[str, int], events: Iterable[Event]) -> None:
+        self._states[replica] = state
+        self._version = max(self._version or 0, state["version"])
+        for name, amount, labels in events:
+            metric = self._totals[name].labels(**labels) if labels else self._totals[name]
+            (metric.inc if isinstance(metric, Counter) else metric.observe)(amount)
+            if name == "inputs" and labels["outcome"] != "unreadable":
+                self._unknown.append(labels["outcome"] == "unknown")
+
+    def version(self) -> int | None:
+        """The latest that any replica has served."""
+        return self._version
+
+    def render(self) -> bytes:
+        for name, gauge in self._gauges.items():
+            gauge.clear()
+            for replica, state in self._states.items():
+                gauge.labels(replica).set(state[name])
+        return generate_latest(self._registry)

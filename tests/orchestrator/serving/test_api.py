@@ -1,0 +1,96 @@
+"""The application on a plain server in this process, where a test can stall it at will."""
+
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, contextmanager
+
+import pytest
+import requests
+import uvicorn
+
+from orchestrator import Ensemble
+from orchestrator.serving.api import build_api
+from orchestrator.serving.engine import Engine
+from orchestrator.serving.limits import AT_ONCE
+from orchestrator.serving.metrics import Tally
+from orchestrator.serving.service import Service
+from tests.support import encoded, shapes
+
+IMAGE = encoded(shapes(1)[0][0])
+
+
+@contextmanager
+def serving(api):
+    server = uvicorn.Server(uvicorn.Config(api, log_level="error"))
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
+        thread.submit(server.run, [listener])
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+
+
+@pytest.fixture
+def start(live, experts):
+    def serve(timeout=60):
+        service = Service(live, Engine(experts, tally := Tally(), 2), tally, timeout)
+        return stack.enter_context(serving(build_api(service, None, bytes)))
+
+    with ExitStack() as stack:
+        yield serve
+
+
+@pytest.fixture
+def backbone(experts, monkeypatch):
+    """The backbone waits until this is set."""
+    go, encode = threading.Event(), experts.workload.encode
+    monkeypatch.setattr(experts.workload, "encode", lambda batch: go.wait(60) and encode(batch))
+    yield go
+    go.set()
+
+
+def post(url, body=IMAGE, **options):
+    return requests.post(f"{url}/predict", body, timeout=60, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "room"), [("requests", 2), ("inputs", 2), ("bytes", 2 * len(IMAGE))]
+)
+def test_overload_is_turned_away_at_once_and_passes(start, backbone, monkeypatch, kind, room):
+    monkeypatch.setitem(AT_ONCE, kind, room)
+    url = start()
+    with ThreadPoolExecutor(5) as pool:
+        replies = as_completed([pool.submit(post, url) for _ in range(5)])
+        refused = [next(replies).result() for _ in range(3)]
+        assert {(r.status_code, r.headers["Retry-After"]) for r in refused} == {(429, "1")}
+        assert requests.get(f"{url}/healthz", timeout=60).ok
+        backbone.set()
+        assert [reply.result().json()["label"] for reply in replies] == ["triangle"] * 2
+    assert post(url).ok
+
+
+def test_a_request_that_is_not_answered_times_out(start, backbone):
+    reply = post(start(timeout=0.2))
+    assert reply.status_code == 504
+    assert "more than 0.2 s" in reply.json()["error"]
+
+
+def test_an_upload_that_stalls_times_out(start):
+    port = int(start(timeout=0.2).rpartition(":")[2])
+    with socket.create_connection(("127.0.0.1", port), timeout=60) as caller:
+        caller.sendall(b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n.")
+        assert caller.recv(12) == b"HTTP/1.1 504"
+
+
+def test_with_no_key_only_loopback_names_are_answered(start):
+    url = start()
+    hosts = {"localhost:8000": 200, "[::1]:1": 200, "rebound.example": 403, "[": 403}
+    assert {host: post(url, headers={"Host": host}).status_code for host in hosts} == hosts
+
+
+def test_an_ensemble_of_no_tasks_knows_nothing(start, live, store):
+    Ensemble.open(store.root).rollback(0)
+    live.refresh()
+    unknown = {"known": False, "task": None, "label": None, "nearest": None}
+    assert post(start()).json() == {"input": "body", **unknown, "version": 4}

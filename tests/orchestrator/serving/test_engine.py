@@ -1,0 +1,85 @@
+import asyncio
+import threading
+
+import pytest
+
+from orchestrator import ExpertGateError
+from orchestrator.serving.engine import Engine
+from orchestrator.serving.metrics import Tally
+from tests.support import encoded, file_of, glyphs, shapes, stripes
+from workloads.classification.backbone import Backbone
+from workloads.classification.expert import Classifier
+
+TRIANGLE, SEVEN = shapes(1)[0][0], glyphs("7", 1)[0][0]
+
+
+@pytest.fixture
+def drive(live, experts):
+    """Runs a scenario, which is given a way to ask about some images all at once."""
+
+    async def run(scenario):
+        engine = Engine(experts, Tally(), cores=2)
+
+        async def ask(*images, task=None):
+            prepared = [await engine.prepare(encoded(image)) for image in images]
+            return [asyncio.create_task(engine.decide(live.predictor, p, task)) for p in prepared]
+
+        async with engine.running(), asyncio.timeout(60):
+            return await scenario(ask)
+
+    return lambda scenario: asyncio.run(run(scenario))
+
+
+def test_waiting_inputs_share_one_pass_and_each_expert_answers_its_share(drive, monkeypatch):
+    passes, shares, run, answer = [], [], Backbone.run, Classifier.answer
+    monkeypatch.setattr(Backbone, "run", lambda self, x: passes.append(len(x)) or run(self, x))
+    monkeypatch.setattr(
+        Classifier,
+        "answer",
+        lambda self, e, rows: shares.append(len(rows)) or answer(self, e, rows),
+    )
+    images, labels = zip(*shapes(2), *stripes(1), strict=True)
+
+    async def scenario(ask):
+        return await asyncio.gather(*await ask(*images))
+
+    assert tuple(decision.answer["label"] for decision in drive(scenario)) == labels
+    assert (passes, sorted(shares)) == ([7], [3, 4])
+
+
+def test_an_expert_that_is_loading_holds_up_only_those_who_need_it(drive, store, monkeypatch):
+    digits, disk, get = store.snapshot().task("digits"), threading.Event(), store.get
+    monkeypatch.setattr(store, "get", lambda d: (d != digits.expert or disk.wait(60)) and get(d))
+
+    async def scenario(ask):
+        slow, beside = await ask(SEVEN, TRIANGLE)
+        assert (await beside).task == "shapes"
+        [later] = await ask(stripes(1)[0][0])
+        assert (await later).task == "stripes"
+        assert not slow.done()
+        disk.set()
+        return await slow
+
+    assert drive(scenario).answer["label"] == "7"
+
+
+def test_a_damaged_expert_fails_only_those_who_need_it(drive, store):
+    file_of(store.root, store.snapshot().task("digits")).write_bytes(b"")
+
+    async def scenario(ask):
+        broken, beside = await ask(SEVEN, TRIANGLE)
+        with pytest.raises(ExpertGateError, match="checksum"):
+            await broken
+        return await asyncio.gather(beside, *await ask(TRIANGLE))
+
+    assert [decision.task for decision in drive(scenario)] == ["shapes", "shapes"]
+
+
+def test_a_caller_that_gives_up_does_not_disturb_its_batch(drive):
+    async def scenario(ask):
+        gone, stays = await ask(SEVEN, TRIANGLE)
+        await asyncio.sleep(0.001)
+        gone.cancel()
+        return await asyncio.gather(stays, *await ask(SEVEN, task="stripes"))
+
+    assert [decision.task for decision in drive(scenario)] == ["shapes", "stripes"]

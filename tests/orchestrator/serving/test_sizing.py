@@ -1,0 +1,26 @@
+import pytest
+
+from orchestrator import ExpertGateError
+from orchestrator.serving.settings import ServeSettings
+from orchestrator.serving.sizing import size
+
+CPU, GPUS = {"CPU": 8}, {"CPU": 8, "GPU": 2}
+
+
+def sized(nodes, **options):
+    return size(ServeSettings(store="any", **options), nodes)
+
+
+def test_by_default_there_is_at_most_a_replica_for_each_gpu_or_else_each_node():
+    assert sized([CPU] * 3) == (3, 0, 1)
+    assert sized([CPU, GPUS, GPUS]) == (4, 0.25, 2)
+    assert sized([CPU], replicas=2) == (2, 0, 2)
+
+
+def test_replicas_that_cannot_fit_are_refused_with_the_numbers():
+    with pytest.raises(ExpertGateError, match=r"2 GPUs have room for 4 replicas at 0\.4"):
+        sized([GPUS], gpus=0.4, replicas=5)
+    with pytest.raises(ExpertGateError, match="0 GPUs"):
+        sized([CPU], gpus=0.5)
+    with pytest.raises(ExpertGateError, match="below the 3"):
+        sized([CPU], replicas=3, max_replicas=2)

@@ -1,0 +1,39 @@
+import shutil
+
+import pytest
+import requests
+
+from orchestrator import Ensemble
+from tests.support import KEY, MARKUP, glyphs, learn_here
+
+
+@pytest.fixture(scope="package")
+def served(learned, tmp_path_factory):
+    """Version 4 of a store that has moved on."""
+    root = shutil.copytree(learned, tmp_path_factory.mktemp("served") / "store")
+    pairs = [(image, f"<b>{label}é</b>") for image, label in glyphs("KW", 20)]
+    learn_here(root, MARKUP, pairs, depth=0)
+    Ensemble.open(root).remove("shapes")
+    return Ensemble.open(root, at=4)
+
+
+@pytest.fixture(scope="package")
+def url(served, cluster):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EXPERTGATE_API_KEY", KEY)
+        with Ensemble.open(served.path, at=4, address=cluster, gate_actors=2).serve(port=0) as url:
+            yield url
+
+
+@pytest.fixture
+def call(url):
+    def send(method, route, headers=None, **body):
+        headers = {"Authorization": f"Bearer {KEY}"} | (headers or {})
+        return requests.request(method, url + route, headers=headers, timeout=120, **body)
+
+    return send
+
+
+@pytest.fixture
+def post(call):
+    return lambda **body: call("POST", "/predict", **body)
