@@ -30,7 +30,6 @@ class Part(StrEnum):
     CIFAR = "cifar"
     PAPER = "paper"
     TRANSFER = "transfer"
-    LETTERS_FIRST = "letters-first"
     DEFAULT_SIZE = "default-size"
 
 
@@ -40,7 +39,6 @@ PARTS = {
     Part.CIFAR: lifelong.cifar,
     Part.PAPER: paper.paper,
     Part.TRANSFER: transfer.transfer,
-    Part.LETTERS_FIRST: transfer.letters_first,
     Part.DEFAULT_SIZE: lifelong.default_size,
 }
 

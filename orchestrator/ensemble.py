@@ -201,10 +201,9 @@ class Ensemble:
         """
         given = {"store": self.path, "at": self._at, "gate_actors": self._gate_actors}
         settings = ServeSettings.parse(options | given)
-        from orchestrator.serving.server import claim_port, running
+        from orchestrator.serving.server import claimed_port, running
 
-        port = claim_port(host, port)
-        with self._on_ray():
+        with claimed_port(host, port) as port, self._on_ray():
             begin(self._progress, "starting Ray Serve")
             with running(settings, host, port) as url:
                 yield url

@@ -28,7 +28,7 @@ class Predictor:
         self, sources: Iterable[Any], task: str | None = None, reject: bool = True
     ) -> Iterator[Json]:
         """A record for each input, in order. An input that cannot be read fails alone."""
-        for batch in batched(self._read(sources)):
+        for batch in batched(self._read(sources), self.workload.window):
             sound = [item for _, item in batch if not isinstance(item, ExpertGateError)]
             records = iter(self.predict(sound, task, reject) if sound else [])
             for name, item in batch:

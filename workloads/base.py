@@ -230,6 +230,8 @@ class Workload(Protocol):
 
     answer_key: str
     """The key of an answer that is null when the input is unknown."""
+    window: int
+    """Inputs to encode at once, given plenty. Each expert then gets its share in one call."""
 
     def __init__(self, settings: Json, weights: Weights) -> None:
         """Take up what `found` made. Nothing may download here."""

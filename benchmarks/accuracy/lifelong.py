@@ -101,12 +101,12 @@ def _each_task(ensemble: Ensemble, metrics: Json) -> list[Row]:
 
 
 def _bare_pass(backbone: Backbone, stream: Stream) -> float:
-    seconds = 0.0
+    model, seconds = backbone.top(len(backbone)).to(backbone.device, backbone.dtype), 0.0
     for batch in batched(image for task in stream.values() for image, _ in task.train):
         pixels = torch.stack([to_pixels(image, backbone.settings.image_size) for image in batch])
         images = backbone.normalise(pixels)
         start = time.perf_counter()
-        backbone.run(images)[-1].cpu()
+        model(images.to(backbone.dtype)).cpu()
         seconds += time.perf_counter() - start
     return seconds
 

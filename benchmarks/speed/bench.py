@@ -21,7 +21,7 @@ from workloads.base import Json
 from workloads.classification.workload import Classification
 
 BATCH_SIZES = (8, 16, 32, 64, 128)
-BARE_IMAGES = 256
+BARE_IMAGES = 384
 
 
 class Case(NamedTuple):
@@ -54,6 +54,14 @@ class Bench:
     def bare_rate(self) -> float:
         """Images a second, from tensors that are ready."""
         return self._bare(*self.best_bare, BARE_IMAGES)
+
+    def frozen_rate(self) -> float:
+        """The same, for the backbone as the product runs it."""
+        backbone, (_, batch) = self._workload.backbone, self.best_bare
+        side = backbone.settings.image_size
+        x = torch.randn(batch, 3, side, side, device=backbone.device)
+        passes = (backbone.run(x)[-1].cpu() for _ in range(BARE_IMAGES // batch))
+        return rate(BARE_IMAGES, partial(list, passes))
 
     @cached_property
     def best_bare(self) -> tuple[torch.dtype, int]:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from statistics import fmean, quantiles
+from typing import NamedTuple
 
 import aiohttp
 
@@ -11,7 +12,13 @@ from benchmarks.speed.bench import Case
 from benchmarks.tables import Row
 
 
-def load(url: str, cases: Sequence[Case], clients: int) -> Row:
+class Run(NamedTuple):
+    seconds: float
+    latencies: list[float]
+    right: list[bool]
+
+
+def load(url: str, cases: Sequence[Case], clients: int) -> Run:
     """Any reply but 200 ends the benchmark."""
     waiting, seconds, right = iter(cases), [], []
 
@@ -29,12 +36,15 @@ def load(url: str, cases: Sequence[Case], clients: int) -> Row:
 
     start = time.perf_counter()
     asyncio.run(all_clients())
-    elapsed = time.perf_counter() - start
-    cuts = quantiles(seconds, n=100, method="inclusive")
+    return Run(time.perf_counter() - start, seconds, right)
+
+
+def summarise(runs: Sequence[Run]) -> Row:
+    latencies = [seconds for run in runs for seconds in run.latencies]
+    cuts = quantiles(latencies, n=100, method="inclusive")
     return {
-        "clients": clients,
-        "requests a second": len(cases) / elapsed,
+        "requests a second": len(latencies) / sum(run.seconds for run in runs),
         "p50, ms": round(1000 * cuts[49]),
         "p99, ms": round(1000 * cuts[98]),
-        "accuracy": fmean(right),
+        "accuracy": fmean(right for run in runs for right in run.right),
     }

@@ -5,61 +5,104 @@ import signal
 import subprocess
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from itertools import cycle, groupby, islice
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from itertools import cycle, groupby, islice, product
 from operator import attrgetter
 from pathlib import Path
-from statistics import fmean
+from statistics import harmonic_mean
 
 import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.speed.bench import Bench
-from benchmarks.speed.load import load
+from benchmarks.speed.load import Run, load, summarise
 from benchmarks.tables import Row, Tables
 from orchestrator import Ensemble
 from orchestrator.progress import begin
 from orchestrator.serving.client import session
-from orchestrator.serving.server import claim_port
-from workloads.batching import BATCH_SIZE
+from orchestrator.serving.server import claimed_port
+from workloads.batching import BATCH_SIZE, batched
 
-LOADS = {32: 1024, 1: 128}
-"""Requests, for each number of clients."""
-WARM_UP = 192
+OURS = "Expert Gate"
+ROUNDS = 5
+LOADS = {32: 512, 1: 32}
+"""Requests in a round, for each number of clients."""
+SETTLE_SECONDS = 0.5
+WARM_UP = 256
 STAGES = ("decode", "backbone", "gates", "experts")
 START_SECONDS = 300
 
 LONG_RUN = 10_000
 SMALL_CACHE_MB = 256
 
+Turn = Callable[[], AbstractContextManager[str]]
+
 
 def speed(bench: Bench) -> Tables:
-    rows: list[Row] = []
-    stages, bare = [], [bench.bare_rate()]
-    with Ensemble.open(bench.store, progress=bench.progress).serve(port=0) as url:
-        load(url, bench.cases[-WARM_UP:], BATCH_SIZE)
-        for clients, count in LOADS.items():
-            before = _scrape(url)
-            rows.append({"server": "Expert Gate"} | load(url, bench.cases[:count], clients))
-            spent = {name: total - before[name] for name, total in _scrape(url).items()}
-            stages.append(_where_the_time_goes(rows[-1], spent, count))
-    for workers in (1, 2):
-        bare.append(bench.bare_rate())
-        begin(bench.progress, name := f"LitServe, workers: {workers}")
-        with _textbook(bench.store, workers) as url:
-            load(url, bench.cases[-WARM_UP:], BATCH_SIZE)
-            for clients, count in LOADS.items():
-                rows.append({"server": name} | load(url, bench.cases[:count], clients))
-    ours, *peers = (row["requests a second"] for row in rows if row["clients"] == max(LOADS))
+    """The servers take short turns, since a shared machine's speed drifts."""
+    with ExitStack() as stack:
+        starts = {OURS: Ensemble.open(bench.store, progress=bench.progress).serve(port=0)} | {
+            f"LitServe, workers: {n}": _textbook(bench.store, n) for n in (1, 2)
+        }
+        servers = {name: stack.enter_context(_parked(start)) for name, start in starts.items()}
+        for turn in servers.values():
+            with turn() as url:
+                load(url, bench.cases[-WARM_UP:], BATCH_SIZE)
+
+        runs: dict[tuple[str, int], list[Run]] = defaultdict(list)
+        spent: dict[int, dict[str, float]] = defaultdict(Counter)
+        bare, advance = [], begin(bench.progress, "timing", ROUNDS)
+        for cases in islice(batched(bench.cases, max(LOADS.values())), ROUNDS):
+            bare.append(bench.bare_rate())
+            for (name, turn), (clients, count) in product(servers.items(), LOADS.items()):
+                with turn() as url:
+                    before = _scrape(url) if name == OURS else {}
+                    runs[name, clients].append(load(url, cases[:count], clients))
+                    for key, total in _scrape(url).items() if name == OURS else ():
+                        spent[clients][key] += total - before[key]
+            advance(1)
+
+    rows = {key: summarise(own) for key, own in runs.items()}
+    ours, *peers = (rows[name, max(LOADS)]["requests a second"] for name in servers)
     ratios = {
-        "bare backbone, images a second": fmean(bare),
-        "ours over it": ours / fmean(bare),
+        "bare backbone, images a second": harmonic_mean(bare),
+        "ours over it": ours / harmonic_mean(bare),
         "ours over LitServe's best": ours / max(peers),
     }
-    return {"Serving": rows, "Serving: ratios": [ratios], "Serving: ms for a request": stages}
+    return {
+        "Serving": [{"server": name, "clients": n} | row for (name, n), row in rows.items()],
+        "Serving: ratios": [ratios],
+        "Serving: ms for a request": [{"clients": n} | _stages(spent[n]) for n in LOADS],
+    }
+
+
+@contextmanager
+def _parked(start: AbstractContextManager[str]) -> Iterator[Turn]:
+    """Starts a server, whose processes then run only during its turns: even idle, they cost."""
+    others = set(psutil.Process().children(recursive=True))
+    with start as url:
+        own = set(psutil.Process().children(recursive=True)) - others
+
+        def tell(number: signal.Signals) -> None:
+            for process in own:
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
+
+        @contextmanager
+        def turn() -> Iterator[str]:
+            tell(signal.SIGCONT)
+            time.sleep(SETTLE_SECONDS)
+            yield url
+            tell(signal.SIGSTOP)
+
+        try:
+            tell(signal.SIGSTOP)
+            yield turn
+        finally:
+            tell(signal.SIGCONT)
 
 
 def memory(bench: Bench) -> Tables:
@@ -97,21 +140,17 @@ def _scrape(url: str) -> dict[str, float]:
     return totals
 
 
-def _where_the_time_goes(result: Row, spent: dict[str, float], count: int) -> Row:
-    """Decoding has threads of its own, so under load it overlaps the other stages."""
+def _stages(spent: dict[str, float]) -> Row:
+    """The time that a thread spent in each, whether running or waiting for a core."""
+    count = spent["batch_size_sum"]
     stages = {stage: 1000 * spent[stage] / count for stage in STAGES}
-    return {
-        "clients": result["clients"],
-        "mean batch": spent["batch_size_sum"] / spent["batch_size_count"],
-        **stages,
-        "all": 1000 / result["requests a second"],
-    }
+    return {"mean batch": count / spent["batch_size_count"], **stages}
 
 
 @contextmanager
 def _textbook(store: Path, workers: int) -> Iterator[str]:
-    port = claim_port("127.0.0.1", 0)
-    url = f"http://127.0.0.1:{port}"
+    with claimed_port("127.0.0.1", 0) as port:
+        url = f"http://127.0.0.1:{port}"
     command = [sys.executable, "-m", "benchmarks.speed.textbook", *map(str, (store, port, workers))]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True) as server:
         try:

@@ -6,10 +6,10 @@ python -m benchmarks.speed.textbook STORE PORT WORKERS
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 import litserve
 import torch
+from fastapi import Request
 from torch import Tensor
 
 from benchmarks.speed.bench import classification
@@ -37,8 +37,10 @@ class Textbook(litserve.LitAPI):  # type: ignore[misc]
             name: self._workload.expert(load_expert(store, task))
             for name, task in snapshot.tasks.items()
         }
+        for expert in self._experts.values():
+            expert.sure.fill_(1)  # so that every input goes through the whole of it
 
-    def decode_request(self, request: Any) -> Tensor:
+    def decode_request(self, request: Request) -> Tensor:
         return self._workload.prepare(request["file"].file.read())
 
     def predict(self, pixels: Tensor) -> list[Json]:
@@ -52,7 +54,7 @@ class Textbook(litserve.LitAPI):  # type: ignore[misc]
             depth = expert.branch.depth if expert.branch else 0
             # A whole network: the shared blocks below the expert's own, and then those.
             below = backbone.run(backbone.normalise(pixels[rows]), depth)
-            encoding = Encoding(features[rows], below + [None] * depth)
+            encoding = Encoding(features[rows], [(x, *[None] * depth) for x in below[-1]])
             answers = expert.answer(encoding, torch.arange(len(rows)))
             records |= {row: {"task": task} | a for row, a in zip(rows, answers, strict=True)}
         return [records[row] for row in range(len(tasks))]

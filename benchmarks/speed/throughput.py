@@ -13,24 +13,27 @@ from benchmarks.speed.bench import Bench, rate
 from benchmarks.tables import Tables
 from orchestrator import Ensemble
 from orchestrator.progress import begin
+from workloads.batching import batched
 from workloads.classification.images import to_pixels
 
-ROUNDS = 3
-IMAGES = 1024
+ROUNDS = 5
+IMAGES = 512
 AVALANCHE_IMAGES = 8
 
 
 def throughput(bench: Bench) -> Tables:
     ensemble = Ensemble.open(bench.store)
-    images = [case.image for case in bench.cases[:IMAGES]]
+    images = [case.image for case in bench.cases]
+    turns = batched(images, IMAGES)
     peer = _avalanche([len(task["classes"]) for task in ensemble.tasks()])
-    ensemble.predict(images[:256])  # loads the experts
+    ensemble.predict(images[-2 * IMAGES :])  # loads the experts, and what settles close routes
     peer(images[:1])
 
     dtype, batch = bench.best_bare
     contenders: dict[str, Callable[[], float]] = {
-        "Expert Gate": lambda: rate(IMAGES, lambda: ensemble.predict(images)),
+        "Expert Gate": lambda: rate(IMAGES, lambda: ensemble.predict(next(turns))),
         f"The bare backbone, in {dtype} and batches of {batch}": bench.bare_rate,
+        "The same with packed weights": bench.frozen_rate,
         "Avalanche's ExpertGate": lambda: rate(
             AVALANCHE_IMAGES, lambda: peer(images[:AVALANCHE_IMAGES])
         ),

@@ -1,6 +1,7 @@
 """Turns the gates' scores into a route: which experts to wake, which to believe, and whether."""
 
 import math
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -48,6 +49,7 @@ class LinearArbiter(PaperArbiter):
         super().__init__(store, snapshot, gates)
         self._store, self._snapshot, self._gates = store, snapshot, gates
         # Not lru_cache, whose cycle would keep these alive long after the next version has come.
+        self._turn = threading.Condition()
         self._loaded: LRUCache[Any, Weights] = LRUCache(256)
         self._metrics: LRUCache[Any, SharedMetric] = LRUCache(32)
         self._portraits: LRUCache[Any, Portrait] = LRUCache(256)
@@ -80,18 +82,18 @@ class LinearArbiter(PaperArbiter):
     def known(self, features: Tensor, task: str) -> list[bool]:
         return recognises(self._gate(task), features, self._settings.joints).tolist()
 
-    @cachedmethod(lambda self: self._loaded)
+    @cachedmethod(lambda self: self._loaded, condition=lambda self: self._turn)
     def _gate(self, task: str) -> Weights:
         return load_weights(self._store, self._snapshot.task(task).gate)
 
-    @cachedmethod(lambda self: self._metrics)
+    @cachedmethod(lambda self: self._metrics, condition=lambda self: self._turn)
     def _metric(self, task: str) -> SharedMetric:
         errors = self._gates.total_errors(self._snapshot.version, self._gate(task)["means"])
         nearest = sorted(errors, key=lambda name: (errors[name], name))[:NEIGHBOURS]
         gates = list(map(self._gate, nearest))
         return SharedMetric(gates, [errors[name] for name in nearest], self._settings.shrinkage)
 
-    @cachedmethod(lambda self: self._portraits)
+    @cachedmethod(lambda self: self._portraits, condition=lambda self: self._turn)
     def _portrait(self, best: str, task: str) -> Portrait:
         return self._metric(best).portrait(self._gate(task))
 

@@ -48,10 +48,14 @@ def connected(address: str | None) -> Iterator[None]:
         yield
 
 
+def nodes() -> list[dict[str, float]]:
+    """The resources of each living node."""
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
 def worker_resources() -> dict[str, float]:
     """What one Train worker asks for. Ray would wait for ever on more than any node has."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    best = max(nodes, key=lambda node: (node.get("GPU", 0) >= 1, node.get("CPU", 0)))
+    best = max(nodes(), key=lambda node: (node.get("GPU", 0) >= 1, node.get("CPU", 0)))
     gpus, cpus = int(best.get("GPU", 0)), int(best.get("CPU", 0))
     if cpus < 1:
         raise ExpertGateError("The cluster has no node with a CPU to train on. Add a worker node.")

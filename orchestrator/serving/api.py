@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext
 from importlib import metadata, resources
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from orchestrator.serving import inference, predict
+from orchestrator.serving.direct import Address, listening
 from orchestrator.serving.guards import refusal
 from orchestrator.serving.limits import RETRY
 from orchestrator.serving.metrics import Tally
@@ -37,13 +39,25 @@ class Error(BaseModel):
     error: str = Field(description="The cause, and what to do.")
 
 
-def build_api(service: Service, key: SecretStr | None, scrape: Callable[[], bytes]) -> FastAPI:
+def build_api(
+    service: Service,
+    key: SecretStr | None,
+    scrape: Callable[[], bytes],
+    address: Address | None = None,
+) -> FastAPI:
+    """Given an address, the application listens there for as long as it runs."""
+
+    @asynccontextmanager
+    async def lifespan(api: FastAPI) -> AsyncIterator[None]:
+        async with service.engine.running(), listening(api, address) if address else nullcontext():
+            yield
+
     api = FastAPI(
         title="Expert Gate",
         version=metadata.version("expert-gate"),
         openapi_url=None,  # guarded below; FastAPI's own pages load scripts from other sites
         responses={"default": {"model": Error, "description": "A refusal or a fault."}},
-        lifespan=lambda _: service.engine.running(),
+        lifespan=lifespan,
     )
 
     bearer = HTTPBearer(auto_error=False, description="Needed if the server has an API key.")

@@ -6,6 +6,8 @@ import ray
 from ray import serve
 from ray.serve.config import BackpressureConfig, DeploymentActorConfig
 
+from orchestrator.runtime.cluster import nodes
+from orchestrator.serving.direct import Address
 from orchestrator.serving.guards import api_key
 from orchestrator.serving.limits import AT_ONCE, RETRY_SECONDS
 from orchestrator.serving.metrics import Board
@@ -20,8 +22,12 @@ SCALE_UP_SECONDS = 5
 
 def build(settings: ServeSettings) -> serve.Application:
     """The builder that a Serve config file names. The key comes from the builder's environment."""
+    return application(settings, None)
+
+
+def application(settings: ServeSettings, direct: Address | None) -> serve.Application:
     Store(settings.store).snapshot(settings.at)
-    most, gpus, per_node = size(settings, [n["Resources"] for n in ray.nodes() if n["Alive"]])
+    most, gpus, per_node = size(settings, nodes())
     board: Any = ray.remote(Board)
     deployment = serve.deployment(
         serve.ingress()(Replica),
@@ -45,5 +51,5 @@ def build(settings: ServeSettings) -> serve.Application:
         ],
         logging_config={"enable_access_log": False},
     )
-    application: serve.Application = deployment.bind(settings, api_key(), per_node)
-    return application
+    bound: serve.Application = deployment.bind(settings, api_key(), per_node, direct)
+    return bound

@@ -28,23 +28,24 @@ class _Job(NamedTuple):
 
 
 class Engine:
-    """One thread decodes for each core, one runs the models, and a few load experts."""
+    """Each lane runs one batch at a time. Other threads decode inputs and load experts."""
 
-    def __init__(self, experts: Experts, tally: Tally, cores: int) -> None:
-        self._experts, self._tally = experts, tally
+    def __init__(self, experts: Experts, tally: Tally, cores: int, lanes: int = 1) -> None:
+        self._experts, self._tally, self._lanes = experts, tally, lanes
         self._waiting: asyncio.Queue[_Job] = asyncio.Queue()
         self._decoders = ThreadPoolExecutor(cores, "decoder")
-        self._model = ThreadPoolExecutor(1, "model")
+        self._model = ThreadPoolExecutor(lanes, "model")
         self._loaders = ThreadPoolExecutor(LOADERS, "loader")
         self._loading = asyncio.Semaphore(LOADERS)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        batching = asyncio.create_task(self._batch())
+        lanes = [asyncio.create_task(self._batch()) for _ in range(self._lanes)]
         try:
             yield
         finally:
-            batching.cancel()
+            for lane in lanes:
+                lane.cancel()
 
     async def prepare(self, content: bytes) -> Any:
         def decode() -> Any:

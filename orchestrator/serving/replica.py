@@ -17,6 +17,7 @@ from orchestrator.experts import Experts
 from orchestrator.gating.actors import GatePool
 from orchestrator.runtime.addresses import is_loopback
 from orchestrator.serving.api import build_api
+from orchestrator.serving.direct import Address
 from orchestrator.serving.engine import Engine
 from orchestrator.serving.guards import check_exposure
 from orchestrator.serving.live import Live
@@ -29,19 +30,25 @@ from workloads.errors import ExpertGateError
 
 BOARD = "board"
 BOARD_SECONDS = 10
+LANES = 2
 POLL_SECONDS = 1
 RETRY_POLLS = 5
 """Between tries at a version that cannot be served, each of which reads its new files."""
 
 
 class Replica:
-    def __init__(self, settings: ServeSettings, key: SecretStr | None, per_node: int) -> None:
+    def __init__(
+        self, settings: ServeSettings, key: SecretStr | None, per_node: int, direct: Address | None
+    ) -> None:
         # Checked here as well as by the command, since a config file can name any host.
         client: Any = serve.context._get_global_client()
-        check_exposure(client.http_config.host, key)
+        check_exposure(direct[0] if direct else client.http_config.host, key)
+        self._direct = direct
         _confine_internal_port()
         cores = max(1, int(ray._private.utils.get_num_cpus()) // per_node)
-        torch.set_num_threads(cores)
+        # Threads that share one product all wait whenever Ray or the event loop takes a core.
+        lanes = 1 if torch.cuda.is_available() else min(cores, LANES)
+        torch.set_num_threads(cores // lanes)
 
         store, tally = Store(settings.store), Tally()
         self._gates = GatePool(store.root, settings.gate_actors)
@@ -50,7 +57,7 @@ class Replica:
         # A replica that joins starts where the others are: the latest version may be damaged.
         first = settings.at if settings.at is not None else _ask_board("version")
         self._live = Live(store.snapshot(first), self._gates, self._experts)
-        engine = Engine(self._experts, tally, cores)
+        engine = Engine(self._experts, tally, cores, lanes)
         self._service, self._key = Service(self._live, engine, tally, settings.timeout), key
 
         self._name = serve.get_replica_context().replica_id.unique_id
@@ -61,7 +68,7 @@ class Replica:
         _repeat(self._post)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_api(self._service, self._key, self._scrape)
+        return build_api(self._service, self._key, self._scrape, self._direct)
 
     async def check_health(self) -> None:
         self._gates.keep_alive()

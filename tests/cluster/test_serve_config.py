@@ -14,7 +14,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from orchestrator.runtime.cluster import connected
 from orchestrator.runtime.private import ENVIRONMENT
-from orchestrator.serving.server import claim_port
+from orchestrator.serving.server import claimed_port
 from tests.support import encoded, eventually, shapes
 
 CONFIG = Path(__file__).parents[2] / "cluster" / "serve.yaml"
@@ -35,13 +35,13 @@ def test_the_config_names_a_builder_that_takes_its_arguments():
 @contextmanager
 def serve_run(cluster, store, folder, host):
     """The shipped file, with only its store and its address changed."""
-    config, port = yaml.safe_load(CONFIG.read_text()), claim_port("127.0.0.1", 0)
-    config["http_options"] |= {"host": host, "port": port}
+    config, file = yaml.safe_load(CONFIG.read_text()), folder / "serve.yaml"
     config["applications"][0]["args"]["store"] = str(store)
-    (file := folder / "serve.yaml").write_text(yaml.safe_dump(config))
     command = [Path(sys.executable).with_name("serve"), "run", file, "--non-blocking"]
     environment = os.environ | ENVIRONMENT | {"RAY_ADDRESS": cluster}
-    with connected(cluster):
+    with connected(cluster), claimed_port("127.0.0.1", 0) as port:
+        config["http_options"] |= {"host": host, "port": port}
+        file.write_text(yaml.safe_dump(config))
         try:
             subprocess.run(command, env=environment, check=True, capture_output=True, timeout=300)
             eventually(lambda: application().status in ("RUNNING", "DEPLOY_FAILED"))

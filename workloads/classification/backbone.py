@@ -15,6 +15,7 @@ from workloads.base import Weights
 from workloads.classification import pretrained
 from workloads.classification.blocks import cut, is_faithful, uncut
 from workloads.classification.features import average, centre, join, overall, standardise
+from workloads.classification.frozen import freeze
 from workloads.errors import ExpertGateError, first_line
 from workloads.hardware import best_device, best_dtype
 from workloads.settings import Settings
@@ -125,7 +126,7 @@ class Backbone:
             for layer in self._original.modules():
                 if isinstance(layer, Attention):
                     vars(layer)["fused_attn"] = False
-        self._blocks = copy.deepcopy(self._original).to(self.device, self.dtype)
+        self._blocks = freeze(copy.deepcopy(self._original), self.device, self.dtype)
         self._mean = 255 * torch.tensor(settings.mean, device=self.device).view(3, 1, 1)
         self._std = 255 * torch.tensor(settings.std, device=self.device).view(3, 1, 1)
 

@@ -1,12 +1,15 @@
 """An expert: a linear head on the gates' features and, where that pays, a tuned branch."""
 
+from collections.abc import Sequence
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from workloads.base import Encoding, Json, SavedExpert, Weights
+from workloads.batching import batched
 from workloads.classification.backbone import Backbone
+from workloads.classification.frozen import freeze
 
 
 class Branch(nn.Module):
@@ -34,7 +37,7 @@ class Branch(nn.Module):
         return branch
 
     def for_inference(self) -> Self:
-        self.blocks.to(self.backbone.dtype)
+        freeze(self.blocks, self.backbone.device, self.backbone.dtype)
         return self.requires_grad_(False)
 
     @property
@@ -45,7 +48,7 @@ class Branch(nn.Module):
         """From the activations at this branch's joint to those of its last block."""
         device, dtype = self.backbone.device, self.backbone.dtype
         precision = next(self.blocks.parameters()).dtype
-        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype != precision):
             last: Tensor = self.blocks(activations.to(device, precision))
         return last
 
@@ -58,36 +61,47 @@ class Branch(nn.Module):
 
 
 class Classifier(nn.Module):
-    """Its logits are the head's, plus the branch's times the branch's `say`."""
+    """The head answers alone when it is sure. Otherwise its logits and the branch's are summed."""
 
-    say: Tensor
+    says: Tensor
+    """The factors on the head's logits and on the branch's, in that sum."""
+    sure: Tensor
+    """The confidence above which the head answers alone."""
 
     def __init__(
-        self, classes: list[str], head: nn.Linear, branch: Branch | None = None, say: float = 0
+        self,
+        classes: list[str],
+        head: nn.Linear,
+        branch: Branch | None = None,
+        says: Sequence[float] = (1, 0),
+        sure: float = 1,
     ) -> None:
         super().__init__()
         self.classes = classes
         self.head = head
         self.branch = branch
-        self.register_buffer("say", torch.tensor(float(say)))
+        self.register_buffer("says", torch.tensor(says, dtype=torch.float32))
+        self.register_buffer("sure", torch.tensor(sure, dtype=torch.float32))
 
     @classmethod
     def load(cls, backbone: Backbone, saved: SavedExpert) -> Self:
+        weights = saved.weights
         branch = Branch.load(backbone, saved).for_inference() if saved.details["depth"] else None
-        return cls(
-            saved.details["classes"], _head(saved.weights), branch, float(saved.weights["say"])
-        )
+        says, sure = weights["says"].tolist(), weights["sure"].item()
+        return cls(saved.details["classes"], _head(weights), branch, says, sure)
 
     def save(self, **details: object) -> SavedExpert:
         weights = {name: tensor.cpu() for name, tensor in self.state_dict().items()}
         depth = self.branch.depth if self.branch else 0
         return SavedExpert(weights, {"depth": depth, "classes": self.classes, **details})
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def answer(self, encoding: Encoding, rows: Tensor) -> list[Json]:
         logits = self.head(encoding.features[rows])
-        if self.branch:
-            logits += self.say * self.branch(encoding.state[-1 - self.branch.depth][rows]).cpu()
+        if self.branch and (unsure := logits.softmax(1).amax(1) <= self.sure).any():
+            joints = [encoding.state[row][-1 - self.branch.depth] for row in rows[unsure].tolist()]
+            second = torch.cat([self.branch(torch.stack(batch)) for batch in batched(joints)]).cpu()
+            logits[unsure] = self.says[0] * logits[unsure] + self.says[1] * second
         best = logits.softmax(1).max(1)
         return [
             {"label": self.classes[index], "confidence": round(confidence, 4)}

@@ -22,6 +22,8 @@ CLEAR_GAIN = 0.05
 """Over the head. A branch that gains so much is kept without trying a shallower one."""
 BRANCH_SHARES = (0.25, 0.5, 0.75, 1.0)
 """Of an expert's logits. The head has the rest."""
+SURE = 0.9
+"""A head that is more confident than this is seldom bettered, so the branch is not run."""
 
 
 @dataclass(frozen=True)
@@ -129,8 +131,9 @@ class Training:
         """The choices are made, so the head may now learn from the held-out fold too."""
         cache, plain, verdict = self._cache, self._plain, best.verdict
         regression = Regression(cache.gate_features, cache, cache.folds != VALIDATION_ONLY)
-        sharpness = 1 / verdict.temperature if best.branch else 1
         head = regression.fit(plain.penalty)
-        scale(head, sharpness * (1 - best.share) / plain.verdict.temperature)
-        expert = Classifier(cache.classes, head, best.branch, sharpness * best.share)
+        scale(head, 1 / plain.verdict.temperature)
+        says = [share / verdict.temperature for share in (1 - best.share, best.share)]
+        sure = 1 if self._backbone.settings.preset == "paper" else SURE
+        expert = Classifier(cache.classes, head, best.branch, says, sure)
         return expert.save(samples=len(cache.labels), validation_accuracy=verdict.accuracy)

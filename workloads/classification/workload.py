@@ -25,6 +25,7 @@ from workloads.base import (
     Trainer,
     Weights,
 )
+from workloads.batching import batched
 from workloads.classification.backbone import (
     Backbone,
     BackboneOptions,
@@ -43,12 +44,17 @@ from workloads.classification.training import Training
 from workloads.errors import ExpertGateError
 from workloads.settings import PAPER_GATES, GateSettings
 
+MAX_WINDOW = 256
+WINDOW_PIXELS = 64 * 224**2
+"""A window's activations are all in memory at once: 170 MB for the default backbone."""
+
 
 class Classification:
     answer_key = "label"
 
     def __init__(self, settings: Json, weights: Weights) -> None:
         self.backbone = Backbone(BackboneSettings.model_validate(settings), weights)
+        self.window = max(1, min(MAX_WINDOW, WINDOW_PIXELS // self.backbone.settings.image_size**2))
 
     @staticmethod
     def found(options: Mapping[str, Any]) -> Foundation:
@@ -104,8 +110,13 @@ class Classification:
         return to_pixels(loaded, self.backbone.settings.image_size)
 
     def encode(self, prepared: Sequence[Tensor]) -> Encoding:
-        activations = self.backbone.run(self.backbone.normalise(torch.stack(list(prepared))))
-        return Encoding(self.backbone.gate_features(activations).cpu(), activations)
+        """The state holds, for each image, its activations at every joint."""
+        features, state = [], []
+        for batch in batched(prepared):
+            activations = self.backbone.run(self.backbone.normalise(torch.stack(batch)))
+            features.append(self.backbone.gate_features(activations))
+            state += list(zip(*activations, strict=True))
+        return Encoding(torch.cat(features).cpu(), state)
 
     def picture(self, prepared: Tensor) -> bytes:
         return to_png(prepared)

@@ -1,7 +1,7 @@
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import cycle
 
 import pytest
@@ -95,6 +95,22 @@ def test_under_load_the_ensemble_changes_and_loses_a_gate_actor_with_no_wrong_an
         given = reply.json()
         right = expected[given["version"]][index]
         assert (given["task"], given["label"]) == (right["task"], right["label"])
+
+
+@pytest.mark.ray
+def test_a_lone_replica_listens_again_after_it_is_killed(learned, cluster):
+    def replicas():
+        with suppress(requests.ConnectionError):
+            return set(scrape(url)["version"])
+        return set()
+
+    with Ensemble.open(learned, address=cluster).serve(port=0) as url:
+        assert not ray.serve.status().proxies
+        before = replicas()
+        kill_replicas()
+        eventually(lambda: replicas() - before)
+        reply = requests.post(f"{url}/predict", encoded(shapes(1)[0][0]), timeout=60)
+        assert reply.json()["label"] == "triangle"
 
 
 @pytest.mark.ray

@@ -79,7 +79,7 @@ def test_a_branch_that_learns_nothing_is_dropped(blank):
     workload.cache(pairs, folder, lambda _: None)
     trained = workload.train(folder, Plan(), Wiping())
     assert (tried, trained.transfer) == ([6, 1], "head")
-    assert trained.expert.weights.keys() == {"head.weight", "head.bias", "say"}
+    assert trained.expert.weights.keys() == {"head.weight", "head.bias", "says", "sure"}
 
 
 def test_a_saved_expert_is_the_blend_that_was_validated(blank, tmp_path):

@@ -17,11 +17,12 @@ def served(learned, tmp_path_factory):
     return Ensemble.open(root, at=4)
 
 
-@pytest.fixture(scope="package")
-def url(served, cluster):
+@pytest.fixture(scope="package", params=[1, 2], ids=["direct", "through the proxy"])
+def url(served, cluster, request):
+    ensemble = Ensemble.open(served.path, at=4, address=cluster, gate_actors=2)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EXPERTGATE_API_KEY", KEY)
-        with Ensemble.open(served.path, at=4, address=cluster, gate_actors=2).serve(port=0) as url:
+        with ensemble.serve(port=0, max_replicas=request.param) as url:
             yield url
 
 

@@ -10,9 +10,13 @@ from tests.support import KEY, MARKUP, encoded, glyphs, shapes
 
 pytestmark = pytest.mark.ray
 
-AUTHORISED = {"headers": {"Authorization": f"Bearer {KEY}"}}
 FILES = [encoded(image) for image, _ in shapes(1) + glyphs("W", 1)]
 LABELS = ["triangle", "circle", "<b>Wé</b>"]
+
+
+def authorised():
+    """Fresh each time, since the client writes into it."""
+    return {"Authorization": f"Bearer {KEY}"}
 
 
 @pytest.fixture
@@ -32,14 +36,16 @@ def test_health_and_metadata(triton):
     assert triton.is_server_ready()
     asked = [("ensemble",), ("ensemble", "4"), ("ensemble", "5"), ("other",)]
     assert [triton.is_model_ready(*model) for model in asked] == [True, True, False, False]
-    assert triton.get_server_metadata(**AUTHORISED)["name"] == "expert-gate"
-    model = triton.get_model_metadata("ensemble", **AUTHORISED)
+    assert triton.get_server_metadata(headers=authorised())["name"] == "expert-gate"
+    model = triton.get_model_metadata("ensemble", headers=authorised())
     assert model["versions"] == ["4"]
     assert model["inputs"] == [{"name": "input", "datatype": "BYTES", "shape": [-1]}]
 
 
 def test_binary_tensors_are_answered_as_predict_answers_and_a_bad_one_fails_alone(triton, served):
-    result = triton.infer("ensemble", [tensor([*FILES, b"junk"])], request_id="7", **AUTHORISED)
+    result = triton.infer(
+        "ensemble", [tensor([*FILES, b"junk"])], request_id="7", headers=authorised()
+    )
     assert (result.get_response()["id"], result.get_response()["model_version"]) == ("7", "4")
     assert [label.decode() for label in result.as_numpy("label")] == [*LABELS, ""]
     assert result.as_numpy("known").tolist() == [True, True, True, False]
@@ -52,9 +58,9 @@ def test_binary_tensors_are_answered_as_predict_answers_and_a_bad_one_fails_alon
 def test_json_tensors_chosen_outputs_and_parameters(triton):
     outputs = [InferRequestedOutput("label", binary_data=False), InferRequestedOutput("task")]
     inputs = [tensor(FILES, binary=False)]
-    result = triton.infer("ensemble", inputs, "4", outputs, **AUTHORISED)
+    result = triton.infer("ensemble", inputs, "4", outputs, headers=authorised())
     assert (result.as_numpy("label").tolist(), result.as_numpy("known")) == (LABELS, None)
-    named = triton.infer("ensemble", inputs, parameters={"task": "digits"}, **AUTHORISED)
+    named = triton.infer("ensemble", inputs, parameters={"task": "digits"}, headers=authorised())
     assert set(named.as_numpy("task")) == {b"digits"}
 
 
@@ -63,12 +69,12 @@ def test_a_wrong_call_is_told_the_right_form(triton):
     for binary in True, False:
         pixels.set_data_from_numpy(np.zeros((1, 3, 48, 48), "float32"), binary)
         with pytest.raises(InferenceServerException, match="Send one BYTES tensor"):
-            triton.infer("ensemble", [pixels], **AUTHORISED)
+            triton.infer("ensemble", [pixels], headers=authorised())
     with pytest.raises(InferenceServerException, match="no output 'logits'"):
         triton.infer(
-            "ensemble", [tensor(FILES)], "", [InferRequestedOutput("logits")], **AUTHORISED
+            "ensemble", [tensor(FILES)], "", [InferRequestedOutput("logits")], headers=authorised()
         )
     with pytest.raises(InferenceServerException, match="at most 64"):
-        triton.infer("ensemble", [tensor([b"."] * 65)], **AUTHORISED)
+        triton.infer("ensemble", [tensor([b"."] * 65)], headers=authorised())
     with pytest.raises(InferenceServerException, match="API key"):
         triton.infer("ensemble", [tensor(FILES)])
