@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Callable
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,8 @@ import typer
 from typer import Option
 
 from benchmarks.accuracy import lifelong, paper, transfer
+from benchmarks.accuracy.streams import image_tasks
+from benchmarks.scale import growth
 from benchmarks.speed import serving as http
 from benchmarks.speed import throughput as bulk
 from benchmarks.speed.bench import Bench
@@ -79,6 +82,15 @@ def serving(data: Data, store: Learned = None, as_json: AsJson = False) -> None:
 def endurance(data: Data, store: Learned = None, as_json: AsJson = False) -> None:
     """The server's memory over 10,000 requests to more experts than it holds."""
     _print(_timed(http.memory, data, store), as_json)
+
+
+@app.command()
+def scale(data: Data, store: Learned = None, as_json: AsJson = False) -> None:
+    """Speed and memory from 14 tasks to 10,000. It needs 10 GB in the temporary folder."""
+    with tempfile.TemporaryDirectory() as scratch:
+        new_task = image_tasks(data, ["airliners"])["airliners"].train
+        measure = partial(growth.scale, scratch=Path(scratch), new_task=new_task)
+        _print(_timed(measure, data, store), as_json)
 
 
 def _timed(measure: Callable[[Bench], Tables], data: Path, store: Path | None) -> Tables:

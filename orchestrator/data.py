@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from orchestrator.store.places import is_remote
 from workloads.errors import ExpertGateError
 
 MAX_NAME_LENGTH = 100
@@ -49,14 +50,22 @@ def concerning(name: str) -> Iterator[None]:
         raise ExpertGateError(f"Task {name!r}: {error}") from None
 
 
+def split_name(text: str) -> tuple[str | None, str]:
+    """`NAME=PATH` as its parts, or a path with no name."""
+    name, equals, rest = text.partition("=")
+    if not equals or "/" in name or Path(text).exists():
+        return None, text
+    if not rest:
+        raise ExpertGateError(f"{text} names no data. Write NAME=PATH.")
+    return name, rest
+
+
 def _name(item: Any) -> tuple[str, str]:
     if not isinstance(item, str | os.PathLike):
         raise ExpertGateError(f"A {type(item).__name__} has no name. Give it as {{name: data}}.")
-    text = os.fspath(item)
-    name, equals, rest = text.partition("=")
-    if isinstance(item, str) and equals and "/" not in name and not Path(text).exists():
-        if not rest:
-            raise ExpertGateError(f"{text} names no data. Write NAME=PATH.")
-        return name, rest
+    name, text = split_name(item) if isinstance(item, str) else (None, os.fspath(item))
+    if name is not None:
+        return name, text
     path = Path(os.path.abspath(text))  # noqa: PTH100 (resolving would rename a linked folder)
-    return path.stem if path.is_file() else path.name, text
+    is_file = path.suffix[1:].isalpha() if is_remote(text) else path.is_file()
+    return path.stem if is_file else path.name, text

@@ -8,7 +8,9 @@ from typing import Any
 from orchestrator.ensemble import Ensemble
 from orchestrator.progress import Progress, begin
 from orchestrator.serving.client import session
+from orchestrator.store.places import is_remote
 from orchestrator.store.store import Store
+from workloads.errors import ExpertGateError
 from workloads.registry import DEFAULT_WORKLOAD, find_workload
 
 FOLDER = "expertgate-demo"
@@ -19,6 +21,8 @@ def run_demo(
 ) -> Iterator[tuple[str, Any]]:
     """Gives ("learned", task) for each task, then "evaluation", "answer" and "files"."""
     store = store or next(name for name in _numbered(FOLDER) if not Path(name).exists())
+    if is_remote(store):
+        raise ExpertGateError("The demo draws its data beside its store. Give a folder.")
     Store.check_vacant(store)
     begin(progress, "drawing the data")
     data = next(name for name in _numbered(f"{Path(store)}-data") if not Path(name).exists())

@@ -16,8 +16,11 @@ from orchestrator.data import concerning, name_tasks, spread
 from orchestrator.learning.options import LearnOptions
 from orchestrator.learning.replacement import Confirm, check_replacement
 from orchestrator.progress import Progress, begin, silent
+from orchestrator.runtime.reach import check_lasting
 from orchestrator.serving.settings import ServeSettings
-from orchestrator.store.store import Location, Store
+from orchestrator.staging import staged
+from orchestrator.store.places import Location, Place, resolve
+from orchestrator.store.store import Store
 from workloads.base import Json, Plan, Survey, Workload
 from workloads.errors import ExpertGateError
 from workloads.registry import DEFAULT_WORKLOAD, find_workload
@@ -86,7 +89,8 @@ class Ensemble:
         return ensemble
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Place:
+        """The store's folder, or its URL."""
         return self._store.root
 
     @property
@@ -120,8 +124,8 @@ class Ensemble:
     def learn(self, *data: Any, **options: Any) -> list[Json]:
         """Learn each as a task, in order: a path, "NAME=PATH", or {name: path or dataset}.
 
-        The options are `depth`, `parent`, `transfer`, `tune`, `replace` and `confirm`.
-        Gives the new tasks.
+        The options are `depth`, `parent`, `transfer`, `tune`, `workers`, `gpu`, `replace` and
+        `confirm`. Gives the new tasks.
         """
         return list(self.iter_learn(*data, **options))
 
@@ -139,39 +143,59 @@ class Ensemble:
         else:
             Store.check_vacant(self._location)
         chosen.check(old.keys() - named.keys())
-        surveys = self._survey(named, self._store.manifest.workload if exists else DEFAULT_WORKLOAD)
-        for name in filter(old.__contains__, named):
-            check_replacement(old[name], surveys[name], confirm)
-        if not exists:
-            self._found(DEFAULT_WORKLOAD, {})
-        self._workload.check(Plan(depth=chosen.depth))
+        with staged(self._progress) as staging:
+            named = {name: staging.local(source) for name, source in named.items()}
+            workload = self._store.manifest.workload if exists else DEFAULT_WORKLOAD
+            surveys = self._survey(named, workload)
+            for name in filter(old.__contains__, named):
+                check_replacement(old[name], surveys[name], confirm)
+            if not exists:
+                self._found(DEFAULT_WORKLOAD, {})
+            self._workload.check(Plan(depth=chosen.depth))
 
-        with self._on_ray() as gates:
-            from orchestrator.learning.algorithm import Learner
-            from orchestrator.learning.job import TrainJobs
+            with self._on_ray() as gates:
+                from orchestrator.learning.job import learner_on_ray
 
-            jobs = TrainJobs(self.path)
-            learner = Learner(self._store, self._workload, gates, jobs, self._progress)
-            for name, source in named.items():
-                with concerning(name):
-                    task = learner.learn(name, source, chosen, surveys[name].samples, old.get(name))
-                yield task.describe()
+                learner = learner_on_ray(self._store, self._workload, gates, chosen, self._progress)
+                for name, source in named.items():
+                    with concerning(name):
+                        size = surveys[name].samples
+                        task = learner.learn(name, source, chosen, size, old.get(name))
+                    yield task.describe()
 
-    def predict(self, *inputs: Any, task: str | None = None, reject: bool = True) -> list[Json]:
-        """A record for each input, in order. `task` skips the gates."""
-        return list(self.iter_predict(*inputs, task=task, reject=reject))
+    def predict(self, *inputs: Any, **options: Any) -> list[Json]:
+        """A record for each input, in order. The options are those of `iter_predict`."""
+        return list(self.iter_predict(*inputs, **options))
 
     def iter_predict(
-        self, *inputs: Any, task: str | None = None, reject: bool = True
+        self,
+        *inputs: Any,
+        task: str | None = None,
+        reject: bool = True,
+        workers: int | None = None,
+        gpu: bool | None = None,
     ) -> Iterator[Json]:
-        """`predict`, for more inputs than fit in memory."""
+        """For more inputs than fit in memory. `task` skips the gates; `workers` share the work."""
         if task is not None:
             self._snapshot().task(task)
-        with self._predictor() as predictor:
+        if workers is not None and workers < 1:
+            raise ExpertGateError(f"workers is {workers}. Give 1 or more.")
+        on_ray = self._on_ray() if workers else nullcontext()
+        with on_ray, self._predictor() as predictor, staged(self._progress) as staging:
+            from orchestrator.prediction import read_inputs
+
+            samples = read_inputs(predictor.workload, spread(inputs), staging.local)
+            records = predictor.stream(samples, task, reject)
+            if workers:
+                from orchestrator.bulk import Bulk
+
+                bulk = Bulk(self.path, predictor.snapshot.version, self._gate_actors, task, reject)
+                records = bulk.stream(samples, workers, gpu)
             advance = begin(self._progress, "predicting")
-            for record in predictor.stream(spread(inputs), task, reject):
+            for record in records:
                 advance(1)
-                yield record
+                texts = {key: record[key] for key in ("input", "error") if key in record}
+                yield record | {key: staging.original(text) for key, text in texts.items()}
 
     def evaluate(self, *data: Any) -> Json:
         """Metrics on each task's test data, named as for `learn`, and their mean over tasks."""
@@ -179,7 +203,7 @@ class Ensemble:
 
     def report(self, *data: Any, output: str | os.PathLike[str] = "report.html") -> Path:
         """Write the ensemble's picture as HTML. Test data adds accuracy and routing to it."""
-        path = Path(output)
+        check_lasting(path := Path(output))
         if path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir():
             raise ExpertGateError(
                 f"Cannot write a report to {path}. Give a FILE.html in a folder that exists."
@@ -188,7 +212,7 @@ class Ensemble:
         snapshot.check_not_empty()
         from orchestrator.evaluation.report import render_report
 
-        store = {"name": self.path.name, **self.describe()}
+        store = {"name": Path(self.path).name, **self.describe()}
         evaluation = self._evaluate(data) if data else None
         path.write_text(render_report(store, snapshot, evaluation), "utf-8", "replace")
         return path
@@ -199,7 +223,7 @@ class Ensemble:
 
         The options are `replicas`, `max_replicas`, `gpus`, `cache_mb` and `timeout`.
         """
-        given = {"store": self.path, "at": self._at, "gate_actors": self._gate_actors}
+        given = {"store": str(self.path), "at": self._at, "gate_actors": self._gate_actors}
         settings = ServeSettings.parse(options | given)
         from orchestrator.serving.server import claimed_port, running
 
@@ -243,11 +267,13 @@ class Ensemble:
     def _check_latest(self) -> None:
         if self._at is not None:
             raise ExpertGateError("An old version cannot change. Open the store without `at`.")
+        check_lasting(resolve(self._location))
 
     def _entry(self, snapshot: Snapshot) -> Json:
         return self.history()[snapshot.version.number - 1]
 
     def _found(self, workload: str, options: Json) -> None:
+        check_lasting(resolve(self._location))
         Store.check_vacant(self._location)
         begin(self._progress, "creating the store")
         from orchestrator.store.tensors import serialise
@@ -261,9 +287,10 @@ class Ensemble:
         named = name_tasks(data)
         for name in named:
             self._snapshot().task(name, "; name the data with NAME=PATH")
-        with self._predictor() as predictor:
+        with self._predictor() as predictor, staged(self._progress) as staging:
             from orchestrator.evaluation.metrics import evaluate
 
+            named = {name: staging.local(source) for name, source in named.items()}
             return evaluate(predictor, named, self._progress)
 
     def _survey(self, named: dict[str, Any], workload: str) -> dict[str, Survey]:
@@ -281,9 +308,11 @@ class Ensemble:
         begin(self._progress, "starting Ray" if self._address in (None, "local") else "joining Ray")
         from orchestrator.gating.actors import GatePool
         from orchestrator.runtime.cluster import connected
+        from orchestrator.sharing import check_shared
 
         with connected(self._address):
             try:
+                check_shared(self._store)
                 self._pool = GatePool(self.path, self._gate_actors)
                 yield self._pool
             finally:

@@ -1,6 +1,6 @@
 """One backbone pass, one scatter-gather, then each expert on its share of the batch."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from os import PathLike
 from typing import Any
 
@@ -9,7 +9,7 @@ from orchestrator.gating.arbiter import ARBITERS
 from orchestrator.gating.routing import Gates
 from orchestrator.hearing import Decision, Hearing
 from orchestrator.store.records import Snapshot
-from workloads.base import Encoding, Expert, Json, Sample
+from workloads.base import Encoding, Expert, Json, Sample, Workload
 from workloads.batching import batched
 from workloads.errors import ExpertGateError
 
@@ -25,10 +25,11 @@ class Predictor:
         self._arbiter = ARBITERS[experts.store.manifest.gates.kind](experts.store, snapshot, gates)
 
     def stream(
-        self, sources: Iterable[Any], task: str | None = None, reject: bool = True
+        self, samples: Iterable[Sample], task: str | None = None, reject: bool = True
     ) -> Iterator[Json]:
         """A record for each input, in order. An input that cannot be read fails alone."""
-        for batch in batched(self._read(sources), self.workload.window):
+        prepared = ((sample.name, self._prepare(sample)) for sample in samples)
+        for batch in batched(prepared, self.workload.window):
             sound = [item for _, item in batch if not isinstance(item, ExpertGateError)]
             records = iter(self.predict(sound, task, reject) if sound else [])
             for name, item in batch:
@@ -70,20 +71,20 @@ class Predictor:
         gate = {task: round(chance, 4) for task, chance in ranked}
         return {"known": True, **nearest} | ({"gate": gate} if gate else {})
 
-    def _read(self, sources: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-        """Each input's name, with the input prepared or the reason why it could not be."""
-        for source in sources:
-            try:
-                for sample in self.workload.inputs(source):
-                    yield sample.name, self._prepare(sample)
-            except ExpertGateError as error:
-                yield (
-                    str(source) if isinstance(source, str | PathLike) else type(source).__name__,
-                    error,
-                )
-
     def _prepare(self, sample: Sample) -> Any:
         try:
             return self.workload.prepare(sample.load())
         except ExpertGateError as error:
             return error
+
+
+def read_inputs(
+    workload: Workload, sources: Iterable[Any], local: Callable[[Any], Any] = lambda source: source
+) -> Iterator[Sample]:
+    """A source that cannot be read counts as one input, which fails."""
+    for source in sources:
+        try:
+            yield from workload.inputs(local(source))
+        except ExpertGateError as error:
+            name = str(source) if isinstance(source, str | PathLike) else type(source).__name__
+            yield Sample.failing(name, error)

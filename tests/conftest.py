@@ -1,4 +1,5 @@
 import shutil
+import uuid
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from hypothesis import settings
 
 from orchestrator import Ensemble
 from orchestrator.runtime.private import private_ray
+from tests.seaweed import BUCKET, seaweed
 from tests.support import glyphs, learn_here, shapes, stripes, write_folders
 
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
@@ -66,5 +68,22 @@ def learned_copy(learned, tmp_path):
 @pytest.fixture(scope="session")
 def cluster():
     """The address of the one Ray that tests share."""
-    with private_ray() as address:
-        yield address
+    with private_ray() as ray:
+        yield ray.address
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with (
+        seaweed(tmp_path_factory.mktemp("s3")) as environment,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture
+def prefix(s3):
+    """An empty place on a real S3 server."""
+    return f"s3://{BUCKET}/{uuid.uuid4().hex}"

@@ -21,6 +21,7 @@ from orchestrator.gating.shard import GateShard
 from orchestrator.learning.algorithm import Learner
 from orchestrator.learning.loop import Loop
 from orchestrator.learning.options import LearnOptions
+from orchestrator.store.bucket import Bucket
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
 from workloads.classification.demo import draw_glyph, draw_shape
@@ -100,11 +101,11 @@ def file_of(root, task, part="expert"):
     return root / "files" / f"{getattr(task, part)}.safetensors"
 
 
-def eventually(condition, seconds=300):
+def eventually(condition, seconds=300, pause=0.5):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never came about"
-        time.sleep(0.5)
+        time.sleep(pause)
 
 
 def scrape(url):
@@ -117,8 +118,15 @@ def scrape(url):
     return found
 
 
-def chromium():
-    if not (browser := shutil.which("chromium")):
-        assert not os.environ.get("CI"), "CI must install chromium"
-        pytest.skip("chromium is not installed")
-    return browser
+def program(name):
+    if not (path := shutil.which(name)):
+        assert not os.environ.get("CI"), f"CI must install {name}"
+        pytest.skip(f"{name} is not installed; see docs/development.md")
+    return path
+
+
+def upload(folder, url):
+    bucket = Bucket(url)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        bucket.write(str(path.relative_to(folder)), path)
+    return url

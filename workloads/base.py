@@ -6,10 +6,10 @@ tensors and a JSON description. Everything else belongs to the workload.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias, TypeVar
 
 from workloads.settings import GateSettings, Transfer
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from workloads.rows import Rows
+
+T = TypeVar("T")
 
 Json: TypeAlias = dict[str, Any]
 Weights: TypeAlias = "dict[str, Tensor]"
@@ -42,8 +44,24 @@ class Sample:
 
     name: str
     load: Callable[[], Any]
-    """Gives what `Workload.prepare` takes, or raises ExpertGateError."""
+    """Gives what `Workload.prepare` takes, or raises ExpertGateError.
+
+    On another node, a path arrives as the file's bytes.
+    """
     truth: Any = None
+
+    @classmethod
+    def failing(cls, name: str, error: Exception) -> Sample:
+        def load() -> NoReturn:
+            raise error
+
+        return cls(name, load)
+
+
+Mapper: TypeAlias = Callable[
+    [Callable[[Any, Sequence[Sample]], Any], Iterable[Sequence[Sample]]], Iterator[Any]
+]
+"""Gives `work(workload, batch)` for each batch in order, perhaps from other nodes."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +104,7 @@ class GateData:
     folds: Tensor
     """[samples] integers from 0, or VALIDATION_ONLY. Folds are held out in turn."""
     forms: Sequence[Form] = ()
+    """As many for every task."""
 
 
 def validation_mask(folds: Tensor) -> Tensor:
@@ -153,7 +172,8 @@ class Lesson(Protocol):
     """One run of gradient descent."""
 
     @property
-    def title(self) -> str: ...
+    def title(self) -> str:
+        """Unlike that of any other lesson for the same expert."""
 
     @property
     def objective(self) -> nn.Module:
@@ -172,7 +192,8 @@ class Lesson(Protocol):
     def parameter_groups(self) -> list[dict[str, Any]]:
         """For AdamW, each with its peak `lr`."""
 
-    def batches(self, epoch: int) -> Iterator[Any]: ...
+    def batches(self, epoch: int, rank: int, workers: int) -> Iterator[Any]:
+        """This worker's part of each step's batch. The parts are equal in size."""
 
     def validate(self) -> float:
         """A score on held-out data; higher is better."""
@@ -187,7 +208,10 @@ class Fit:
 
 
 class Trainer(Protocol):
-    """Runs lessons for a workload, inside a Ray Train worker."""
+    """Runs lessons for a workload, which trains alike in each Ray Train worker."""
+
+    def agree(self, choice: T) -> T:
+        """The first worker's. Others may round differently, and must not go another way."""
 
     def fit(self, lesson: Lesson) -> Fit:
         """Leaves the lesson's objective with the weights of its best epoch."""
@@ -248,7 +272,7 @@ class Workload(Protocol):
     def survey(data: Any, advance: Advance) -> Survey:
         """Read a task's training data through, or say why it is unfit."""
 
-    def cache(self, data: Any, folder: Path, advance: Advance) -> GateData:
+    def cache(self, data: Any, folder: Path, advance: Advance, mapper: Mapper) -> GateData:
         """Put all that `train` needs into an empty folder."""
 
     def check(self, plan: Plan) -> None:

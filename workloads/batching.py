@@ -1,8 +1,10 @@
-"""Cuts a stream into batches."""
+"""Cuts a stream into batches, and works through them."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TypeVar
+
+from workloads.base import Mapper, Workload
 
 T = TypeVar("T")
 
@@ -14,3 +16,7 @@ def batched(items: Iterable[T], size: int = BATCH_SIZE) -> Iterator[list[T]]:
     stream = iter(items)
     while batch := list(islice(stream, size)):
         yield batch
+
+
+def in_process(workload: Workload) -> Mapper:
+    return lambda work, batches: (work(workload, batch) for batch in batches)

@@ -12,6 +12,7 @@ from benchmarks.accuracy.streams import Stream, cifar_tasks, image_tasks
 from benchmarks.tables import Row, Tables
 from orchestrator import Ensemble
 from orchestrator.progress import Progress, begin
+from orchestrator.store.places import Place
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
 from workloads.base import Json
@@ -111,7 +112,7 @@ def _bare_pass(backbone: Backbone, stream: Stream) -> float:
     return seconds
 
 
-def _backbone(root: Path) -> Backbone:
+def _backbone(root: Place) -> Backbone:
     store = Store(root)
     settings = BackboneSettings.model_validate(store.manifest.settings)
     return Backbone(settings, load_weights(store, store.manifest.weights))

@@ -99,7 +99,7 @@ class _Lesson(nn.Module):
             {"params": heads, "lr": tuning.HEAD_RATE_FACTOR * self._rate},
         ]
 
-    def batches(self, epoch: int) -> Iterator[tuple[Tensor, list[tuple[str, Tensor]]]]:
+    def batches(self, epoch: int, *_: int) -> Iterator[tuple[Tensor, list[tuple[str, Tensor]]]]:
         generator = torch.Generator().manual_seed(epoch)
         order = torch.randperm(len(self._samples), generator=generator)
         for indices in order.tensor_split(self.steps_per_epoch):

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from benchmarks.accuracy.lifelong import IMAGE_SIZE
 from benchmarks.accuracy.networks import Caches, Network
-from benchmarks.accuracy.streams import Pairs, Stream, image_tasks
+from benchmarks.accuracy.streams import Stream, cached, image_tasks
 from benchmarks.tables import Row, Tables
 from orchestrator import Ensemble
 from orchestrator.progress import Progress, begin
 from workloads.classification.backbone import Backbone, BackboneOptions, fetch_backbone
 from workloads.classification.cache import TaskCache
-from workloads.classification.survey import training_samples
 
 BACKBONE = "resnet18.a1_in1k"
 TASKS = ["scenes", "birds", "flowers", "cars", "aircraft", "groceries"]
@@ -42,8 +41,8 @@ def paper(data: Path, root: Path, progress: Progress) -> Tables:
     stream = image_tasks(data, TASKS)
     backbone = Backbone(*fetch_backbone(BackboneOptions(backbone=BACKBONE, image_size=IMAGE_SIZE)))
     begin(progress, "extracting the baselines' features")
-    train = {t: _cache(stream[t].train, root / "train" / t, backbone) for t in TASKS}
-    test = {t: _cache(stream[t].test, root / "test" / t, backbone) for t in TASKS}
+    train = {t: cached(stream[t].train, root / "train" / t, backbone) for t in TASKS}
+    test = {t: cached(stream[t].test, root / "test" / t, backbone) for t in TASKS}
 
     results = list(Baselines(backbone, train, test, progress).results())
     routers = [Result("MLP that sees all data", False, [_mlp(train, test, s) for s in STAGES])]
@@ -154,11 +153,6 @@ def _mlp(train: Caches, test: Caches, tasks: list[str]) -> list[float]:
     router = MLPClassifier((100,), random_state=0)
     router.fit(torch.cat([features(train[task]) for task in tasks]), owners)
     return [float((router.predict(features(test[task])) == task).mean()) for task in tasks]
-
-
-def _cache(pairs: Pairs, folder: Path, backbone: Backbone) -> TaskCache:
-    folder.mkdir(parents=True)
-    return TaskCache.write(training_samples(pairs), folder, backbone, lambda _: None)
 
 
 def _share(right: Tensor) -> float:

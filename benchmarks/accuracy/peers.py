@@ -11,11 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.accuracy.streams import Pairs, Stream
+from benchmarks.accuracy.streams import Pairs, Stream, cached
 from orchestrator.progress import Progress, begin
 from workloads.classification.backbone import Backbone
-from workloads.classification.cache import TaskCache
-from workloads.classification.survey import training_samples
 
 
 @dataclass(frozen=True)
@@ -138,7 +136,7 @@ def _extract(tasks: list[Pairs], classes: list[list[str]], backbone: Backbone) -
     first = 0
     for pairs, names in zip(tasks, classes, strict=True):
         with tempfile.TemporaryDirectory() as folder:
-            cache = TaskCache.write(training_samples(pairs), Path(folder), backbone, lambda _: None)
+            cache = cached(pairs, Path(folder), backbone)
             rows = torch.arange(len(pairs))
             heads.append(cache.branch_features[rows])
             gates.append(cache.gate_features[rows])

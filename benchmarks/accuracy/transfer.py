@@ -14,7 +14,7 @@ from orchestrator.gating.routing import relatedness
 from orchestrator.learning.loop import Loop
 from orchestrator.progress import Progress, begin, silent
 from workloads.base import Plan, SavedExpert, validation_mask
-from workloads.batching import batched
+from workloads.batching import batched, in_process
 from workloads.classification.workload import Classification
 from workloads.settings import Transfer
 
@@ -51,7 +51,9 @@ def transfer(data: Path, root: Path, progress: Progress) -> Tables:
     for task in stream:
         begin(progress, f"{task} with no parent")
         (root / task).mkdir(parents=True)
-        samples[task] = workload.cache(stream[task].train, root / task, lambda _: None)
+        samples[task] = workload.cache(
+            stream[task].train, root / task, lambda _: None, in_process(workload)
+        )
         alone[task] = train(task, Plan())
     gates = {task: LinearGates.fit(samples[task], base.gates) for task in stream}
 
@@ -61,7 +63,7 @@ def transfer(data: Path, root: Path, progress: Progress) -> Tables:
         if parent:
             begin(progress, f"{task} from {parent} by {method}")
             features = samples[task].features[validation_mask(samples[task].folds).nonzero()[:, 0]]
-            error = float(LinearGates([gates[parent][0]]).errors(features).mean())
+            error = float(LinearGates.one(gates[parent][0]).errors(features).mean())
             closeness = relatedness(gates[task][1], error)
             _, curve, scores = train(task, Plan(alone[parent][0], method, insist=True))
         reached = (n + 1 for n, score in enumerate(curve) if round(score, 4) >= bar)

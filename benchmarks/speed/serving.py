@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import cycle, groupby, islice, product
@@ -53,7 +53,7 @@ def speed(bench: Bench) -> Tables:
                 load(url, bench.cases[-WARM_UP:], BATCH_SIZE)
 
         runs: dict[tuple[str, int], list[Run]] = defaultdict(list)
-        spent: dict[int, dict[str, float]] = defaultdict(Counter)
+        spent: dict[int, dict[str, float]] = {n: defaultdict(float) for n in LOADS}
         bare, advance = [], begin(bench.progress, "timing", ROUNDS)
         for cases in islice(batched(bench.cases, max(LOADS.values())), ROUNDS):
             bare.append(bench.bare_rate())
@@ -135,8 +135,7 @@ def _scrape(url: str) -> dict[str, float]:
         for family in text_string_to_metric_families(client.get(f"{url}/metrics").text):
             for sample in family.samples:
                 name = sample.name.removeprefix("expertgate_")
-                if not name.endswith("_created"):
-                    totals[sample.labels.get("stage", name)] += sample.value
+                totals[sample.labels.get("stage", name)] += sample.value
     return totals
 
 

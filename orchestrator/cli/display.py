@@ -112,6 +112,8 @@ def reported(files: Json) -> None:
 def serving(server: Json) -> None:
     _say(f"Serving at {server['url']}. Ctrl-C stops it.")
     _say(f"Open that in a browser, or: curl --data-binary @FILE {server['url']}/predict")
+    if server["key"]:
+        _say('A key is set, so add: -H "Authorization: Bearer $EXPERTGATE_API_KEY"')
 
 
 def health(state: Json) -> None:
@@ -174,3 +176,7 @@ def _explain(text: str) -> None:
 def _plain(text: str) -> str:
     """Names come from users' files, and must not be able to steer the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def submitted(job: Json) -> None:
+    print(job["job"])

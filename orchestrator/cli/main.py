@@ -13,9 +13,19 @@ import typer
 from typer import Argument, Option
 
 from orchestrator.cli import display
-from orchestrator.cli.options import DEFAULT_STORE, Address, AsJson, At, Data, GateActors, StorePath
+from orchestrator.cli.options import (
+    DEFAULT_STORE,
+    Address,
+    AsJson,
+    At,
+    Data,
+    GateActors,
+    Gpu,
+    StorePath,
+)
 from orchestrator.cli.output import check_output, write_records
 from orchestrator.cli.status import Status
+from orchestrator.cli.submit import checked
 from orchestrator.ensemble import Ensemble
 from orchestrator.serving.settings import CACHE_MB, TIMEOUT
 from workloads.base import Json
@@ -131,6 +141,10 @@ def learn(
     tune: Annotated[
         int, Option(min=1, metavar="N", help="Try N ways to train with Ray Tune; keep the best.")
     ] = 1,
+    workers: Annotated[
+        int, Option(min=1, metavar="N", help="That extract features and train, side by side.")
+    ] = 1,
+    gpu: Gpu = None,
     replace: Annotated[
         bool, Option("--replace", help="Let a task take the place of one with its name.")
     ] = False,
@@ -144,6 +158,7 @@ def learn(
     with Status() as status:
         ensemble = Ensemble(store, address=address, gate_actors=gate_actors, progress=status)
         options: Json = {"depth": depth, "parent": parent, "transfer": transfer, "tune": tune}
+        options |= {"workers": workers, "gpu": gpu}
 
         def confirm(loss: str) -> bool:
             with status.paused():
@@ -167,6 +182,10 @@ def predict(
     output: Annotated[
         Path | None, Option(metavar="FILE", help="Write to a .jsonl, .csv or .parquet file.")
     ] = None,
+    workers: Annotated[
+        int | None, Option(min=1, metavar="N", help="Spread the inputs over N Ray Data workers.")
+    ] = None,
+    gpu: Gpu = None,
     store: StorePath = DEFAULT_STORE,
     at: At = None,
     address: Address = None,
@@ -180,7 +199,9 @@ def predict(
 
     def records() -> Iterator[Json]:
         nonlocal failed
-        for record in ensemble.iter_predict(*inputs, task=task, reject=reject):
+        for record in ensemble.iter_predict(
+            *inputs, task=task, reject=reject, workers=workers, gpu=gpu
+        ):
             failed |= "error" in record
             if "error" in record and (output or not as_json):
                 with status.paused():
@@ -301,8 +322,37 @@ def serve(
             suppress(KeyboardInterrupt),
         ):
             status.close()
-            (display.json if as_json else display.serving)({"url": url})
             from orchestrator.serving.client import watch
+            from orchestrator.serving.guards import api_key
 
+            (display.json if as_json else display.serving)({"url": url, "key": bool(api_key())})
             for health in watch(url):
                 display.health(health)
+
+
+@app.command()
+def submit(
+    context: typer.Context,
+    command: Annotated[list[str], Argument(help="After --, such as: learn DATA --store URL.")],
+    address: Annotated[
+        str,
+        Option(
+            envvar=["RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"], metavar="URL", help="Ray's dashboard."
+        ),
+    ] = "http://127.0.0.1:8265",
+    detach: Annotated[bool, Option("--detach", help="Print the job's id, and leave it.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run a command as a Ray job, follow its log, and exit as it does."""
+    environment = checked(context.parent, command)
+    from orchestrator.runtime.jobs import Job
+
+    job = Job(address, command, environment)
+    if detach:
+        (display.json if as_json else display.submitted)({"job": job.id})
+        return
+    try:
+        raise typer.Exit(job.follow(lambda text: print(text, end="", flush=True)))
+    except KeyboardInterrupt:
+        display.fail(f"The job runs on. To end it: ray job stop --address {address} {job.id}")
+        raise

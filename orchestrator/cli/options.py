@@ -7,7 +7,10 @@ from typer import Argument, Option
 DEFAULT_STORE = "ensemble"
 
 StorePath = Annotated[
-    str, Option("--store", envvar="EXPERTGATE_STORE", metavar="PATH", help="The store's folder.")
+    str,
+    Option(
+        "--store", envvar="EXPERTGATE_STORE", metavar="PATH", help="A folder, s3://... or gs://..."
+    ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Address = Annotated[
@@ -21,6 +24,9 @@ Address = Annotated[
 GateActors = Annotated[
     int | None,
     Option(min=1, max=256, metavar="N", help="Actors that hold the gates. Default: one a node."),
+]
+Gpu = Annotated[
+    bool | None, Option(help="Give each worker a GPU. Default: if the cluster has any.")
 ]
 At = Annotated[int | None, Option(min=0, metavar="N", help="Use this version of the store.")]
 Data = Annotated[

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from orchestrator.runtime.reach import check_lasting
 from workloads.base import Json
 from workloads.batching import batched
 from workloads.errors import ExpertGateError
@@ -15,6 +16,7 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def check_output(path: Path, inputs: list[str]) -> None:
+    check_lasting(path)
     if path.suffix.lower() not in (".jsonl", ".csv", ".parquet"):
         raise ExpertGateError(
             f"Cannot tell the format of {path}. End it in .jsonl, .csv or .parquet."

@@ -3,7 +3,7 @@
 import hashlib
 import threading
 import time
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -11,21 +11,34 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from orchestrator.gating.holding import Holding
 from orchestrator.gating.routing import Score, gather
 from orchestrator.gating.shard import GateShard
+from orchestrator.gating.share import Share
 from orchestrator.runtime.faults import raise_remote
+from orchestrator.runtime.nodes import Node, free_gpus, living, pinned
+from orchestrator.store.places import Place
 from orchestrator.store.records import Version
 
 NAMESPACE = "expertgate"
+GPU_SHARE = 0.05
+MOST_THREADS = 8
 IDLE_SECONDS = 600
-TIMEOUT_SECONDS = 300
+TIMEOUT_SECONDS = 600
+RETRY_SECONDS = 0.5
+
+_LOST = (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError)
+
+Crew = dict[str, Any]
+"""Actors, by their names."""
 
 
 class GateActor:
     """A shard as an actor. It outlives the job that made it, and ends itself once idle."""
 
-    def __init__(self, root: Path, index: int, count: int, idle_seconds: float) -> None:
-        self._shard = GateShard(root, index, count)
+    def __init__(self, root: Place, threads: int, idle_seconds: float) -> None:
+        self._root, self._threads = root, threads
+        self._shard: GateShard | None = None
         self.touch()
         handle = ray.get_runtime_context().current_actor
         threading.Thread(target=self._expire, args=(handle, idle_seconds), daemon=True).start()
@@ -33,17 +46,24 @@ class GateActor:
     def touch(self) -> None:
         self._last_used = time.monotonic()
 
-    def load(self, version: Version) -> None:
-        self.touch()
-        self._shard.load(version)
+    def load(self, version: Version, share: Share) -> int:
+        return len(self._holding(version, share).tasks)
 
-    def best(self, version: Version, features: NDArray[Any]) -> list[list[Score]]:
-        self.touch()
-        return self._shard.best(version, torch.tensor(features))
+    def best(self, version: Version, share: Share, features: NDArray[Any]) -> list[list[Score]]:
+        return self._holding(version, share).best(torch.tensor(features))
 
-    def total_errors(self, version: Version, features: NDArray[Any]) -> dict[str, float]:
+    def total_errors(
+        self, version: Version, share: Share, features: NDArray[Any], also: str | None
+    ) -> dict[str, float]:
+        return self._holding(version, share).total_errors(torch.tensor(features), also)
+
+    def _holding(self, version: Version, share: Share) -> Holding:
         self.touch()
-        return self._shard.total_errors(version, torch.tensor(features))
+        # Not in __init__, where a store that cannot be read would look like a lost actor.
+        self._shard = self._shard or GateShard(self._root)
+        holding = self._shard.holding(version, share)
+        torch.set_num_threads(self._threads if holding.rough else 1)
+        return holding
 
     def _expire(self, handle: Any, idle_seconds: float) -> None:
         while (left := self._last_used + idle_seconds - time.monotonic()) > 0:
@@ -52,64 +72,89 @@ class GateActor:
 
 
 class GatePool:
-    """A store's gates, spread over actors: by default, one for each node of the cluster."""
+    """A store's gates, spread over actors: by default one on each GPU node, or else each node."""
 
     def __init__(
-        self, root: Path, count: int | None = None, idle_seconds: float = IDLE_SECONDS
+        self, root: Place, count: int | None = None, idle_seconds: float = IDLE_SECONDS
     ) -> None:
-        self._root = root
-        self._count = count or sum(node["Alive"] for node in ray.nodes())
-        self._idle_seconds = idle_seconds
+        self._root, self._count, self._idle_seconds = root, count, idle_seconds
         self.actors = self._find_or_start()
 
     def best(self, version: Version, features: Tensor) -> list[list[Score]]:
         return gather(self._scatter("best", version, features.numpy()))
 
-    def total_errors(self, version: Version, features: Tensor) -> dict[str, float]:
-        shards = self._scatter("total_errors", version, features.numpy())
+    def total_errors(
+        self, version: Version, features: Tensor, also: str | None = None
+    ) -> dict[str, float]:
+        shards = self._scatter("total_errors", version, features.numpy(), also)
         return {task: error for shard in shards for task, error in shard.items()}
 
     def load(self, version: Version) -> None:
         self._scatter("load", version)
 
-    def keep_alive(self) -> None:
-        for actor in self.actors:
+    def rebalance(self, version: Version) -> None:
+        """Keep the actors alive, and move to the nodes that there are now once they are ready."""
+        for actor in self.actors.values():
             actor.touch.remote()
+        if self._places().keys() != self.actors.keys():
+            with suppress(ray.exceptions.RayError):  # the next call tries again
+                _ask(crew := self._find_or_start(), "load", version)
+                self.actors = crew
 
-    def _scatter(self, method: str, *arguments: Any) -> list[Any]:
+    def _scatter(self, method: str, version: Version, *arguments: Any) -> list[Any]:
         """Every actor's reply, or an error: nothing is decided from part of the gates."""
-
-        def ask() -> list[Any]:
-            calls = [getattr(actor, method).remote(*arguments) for actor in self.actors]
-            return list(ray.get(calls, timeout=TIMEOUT_SECONDS))
-
-        try:
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while True:
             try:
-                return ask()
-            except ray.exceptions.RayActorError:  # released as idle, or lost for good
-                self.actors = self._find_or_start()
-                return ask()
-        except ray.exceptions.RayError as error:
-            raise_remote(
-                error,
-                "The gate actors did not answer",
-                "Check that every node is up and has Expert Gate installed.",
-            )
+                return _ask(self.actors, method, version, *arguments)
+            except ray.exceptions.RayError as error:
+                if not isinstance(error, _LOST) or time.monotonic() > deadline:
+                    raise_remote(
+                        error,
+                        "The gate actors did not answer",
+                        "Check that every node is up and has Expert Gate installed.",
+                    )
+            time.sleep(RETRY_SECONDS)
+            self.actors = self._find_or_start()
 
-    def _find_or_start(self) -> list[Any]:
-        store = hashlib.sha256(bytes(self._root)).hexdigest()[:16]
-        return [
-            ray.remote(GateActor)
-            .options(
-                name=f"gates-{store}-{index + 1}-of-{self._count}",
-                namespace=NAMESPACE,
-                lifetime="detached",
-                get_if_exists=True,
-                num_cpus=0,  # leaves every CPU free for training
-                scheduling_strategy="SPREAD",
-                max_restarts=-1,
-                max_task_retries=2,
+    def _places(self) -> dict[str, Node]:
+        """Each actor's name and node. Whoever asks for as many of one store finds the same."""
+        nodes = living()
+        nodes = [node for node in nodes if node.gpus] or nodes
+        prefix = f"gates-{hashlib.sha256(str(self._root).encode()).hexdigest()[:16]}"
+        places = {}
+        for number in range(self._count or len(nodes)):
+            turn, place = divmod(number, len(nodes))
+            name = f"{prefix}-{nodes[place].id[:12]}-{turn + 1}-of-{self._count or 'each'}"
+            places[name] = nodes[place]
+        return places
+
+    def _find_or_start(self) -> Crew:
+        places, free, crew = self._places(), free_gpus(), {}
+        for name, node in places.items():
+            # With no share of a GPU left, a CPU is better than a wait that may never end.
+            gpus = GPU_SHARE if free.get(node.id, 0) >= GPU_SHARE else 0
+            free[node.id] = free.get(node.id, 0) - gpus
+            threads = min(MOST_THREADS, node.cpus // list(places.values()).count(node))
+            crew[name] = (
+                ray.remote(GateActor)
+                .options(
+                    name=name,
+                    namespace=NAMESPACE,
+                    lifetime="detached",
+                    get_if_exists=True,
+                    num_cpus=0,  # leaves every CPU free for training
+                    num_gpus=gpus,
+                    scheduling_strategy=pinned(node.id),
+                )
+                .remote(self._root, max(1, threads), self._idle_seconds)
             )
-            .remote(self._root, index, self._count, self._idle_seconds)
-            for index in range(self._count)
-        ]
+        return crew
+
+
+def _ask(crew: Crew, method: str, version: Version, *arguments: Any) -> list[Any]:
+    calls = [
+        getattr(actor, method).remote(version, Share(name, tuple(crew)), *arguments)
+        for name, actor in crew.items()
+    ]
+    return list(ray.get(calls, timeout=TIMEOUT_SECONDS))

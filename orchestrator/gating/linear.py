@@ -9,41 +9,56 @@ docs/store.md lists a gate's tensors.
 """
 
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from orchestrator.gating.stack import GateStack
 from workloads.base import VALIDATION_ONLY, GateData, Weights, validation_mask
+from workloads.hardware import best_dtype
 from workloads.moments import moments
 from workloads.settings import GateSettings
 
 TINY = 1e-6
+ROUGH_RANK = 16
 KNOWN_IN_OTHER_FORMS = 0.9
 """The least share of its held-out inputs that a gate recognises in each other form."""
 
 
-class LinearGates:
-    """Many gates, scored together in two matrix products."""
+class LinearGates(GateStack):
+    """Many gates, scored together in three matrix products.
 
-    def __init__(self, gates: Sequence[Weights], device: torch.device | None = None) -> None:
-        means, encoders = list(map(anchors, gates)), [gate["encoder"] for gate in gates]
-        # With M = I - EᵀE, the error at mean m is xᵀMx - 2 xᵀMm + mᵀMm.
-        pulls = torch.cat(list(map(_leftover, gates, means)))
-        self._encoders = torch.stack(encoders).to(device)  # [gates, rank, width]
-        self._scales = torch.stack([gate["scale"] for gate in gates]).to(device)  # [gates]
-        self._pulls = pulls.to(device)  # [means, width]
-        self._offsets = (torch.cat(means) * pulls).sum(1).to(device)  # [means]
-        self._owners = torch.repeat_interleave(torch.tensor(list(map(len, means)))).to(device)
+    With M = I - EᵀE, the error at an anchor a is xᵀMx - 2 xᵀMa + aᵀMa. An anchor is a group's mean
+    plus a form's shift, so the pulls Ma are needed only for each of those, not for each pair.
+    """
+
+    @classmethod
+    def one(cls, gate: Weights) -> Self:
+        return cls(_terms(gate, gate["encoder"].half(), torch.float32))
+
+    @classmethod
+    def rough(cls, gate: Weights) -> Self:
+        """Its main directions, with what the others usually reconstruct taken as read."""
+        dtype = best_dtype(torch.device("cpu"))
+        terms = _terms(gate, gate["encoder"][-ROUGH_RANK:].to(dtype), dtype)
+        kept = gate["encoder"][:-ROUGH_RANK].square().sum(1)  # s / (s + 1), for a variance s
+        terms["offsets"] -= (kept.square() / (1 - kept)).sum()
+        return cls(terms)
 
     def errors(self, features: Tensor) -> Tensor:
-        x = features.to(self._pulls)
-        codes = (x @ self._encoders.flatten(0, 1).T).view(len(x), *self._encoders.shape[:2])
-        lost = x.square().sum(1, keepdim=True) - codes.square().sum(2)
-        per_mean = torch.addmm(self._offsets, x, self._pulls.T, alpha=-2)
+        terms = self._tensors
+        x = features.to(terms["scales"]).T
+        coarse = x.to(terms["mean_pulls"].dtype)
+        encoders, owners = terms["encoders"], torch.repeat_interleave(terms["groups"])
+        codes = (encoders.flatten(0, 1).to(coarse.dtype) @ coarse).unflatten(0, encoders.shape[:2])
+        lost = x.square().sum(0) - codes.float().square().sum(1)  # [gates, batch]
+        by_form = terms["offsets"][..., None] - (2 * (terms["form_pulls"] @ x))[owners]
+        by_group = by_form.amin(1).sub_(terms["mean_pulls"] @ coarse, alpha=2)  # [groups, batch]
         nearest = torch.full_like(lost, torch.inf).scatter_reduce_(
-            1, self._owners.expand_as(per_mean), per_mean, "amin"
+            0, owners[:, None].expand_as(by_group), by_group, "amin"
         )
-        return ((lost + nearest) * self._scales).clamp(min=TINY).cpu()
+        return torch.clamp((lost + nearest).T * terms["scales"], min=TINY).cpu()
 
     @staticmethod
     def fit(data: GateData, settings: GateSettings) -> tuple[Weights, float]:
@@ -54,14 +69,14 @@ class LinearGates:
         for fold in data.folds.unique():
             gate = _solve(data, fitted & (data.folds != fold), settings)
             for rows, features in data.features.chunks(data.folds == fold):
-                held_out[rows] = LinearGates([gate]).errors(features)[:, 0]
+                held_out[rows] = LinearGates.one(gate).errors(features)[:, 0]
                 misses[rows] = _log_misses(gate, features, settings.joints)
             for form, found in zip(data.forms, form_misses, strict=True):
                 unseen = data.folds[form.rows] == fold
                 found[unseen] = _log_misses(gate, form.features[unseen], settings.joints)
 
         gate = _solve(data, fitted, settings)
-        stack = LinearGates([gate])
+        stack = LinearGates.one(gate)
         seen = torch.cat([stack.errors(features) for _, features in data.features.chunks(fitted)])
         # With few samples, a gate's errors are too low on those and about as much too high on
         # fresh ones. Scaled to the midpoint, they are what ample data would give, so a large
@@ -106,6 +121,22 @@ def _solve(data: GateData, mask: Tensor, settings: GateSettings) -> Weights:
         "encoder": (directions[:, -settings.rank :] * lengths).T,
         "samples": mask.sum(),
         "scale": torch.tensor(1.0),
+    }
+
+
+def _terms(gate: Weights, encoder: Tensor, dtype: torch.dtype) -> Weights:
+    """The centre goes with the forms, so that the groups' pulls are small enough to round."""
+    rounded, centre = {"encoder": encoder.float()}, gate["means"].mean(0)
+    means, forms = gate["means"] - centre, gate["shifts"] + centre
+    mean_pulls, form_pulls = _leftover(rounded, means), _leftover(rounded, forms)
+    own = (means * mean_pulls).sum(1, keepdim=True) + (forms * form_pulls).sum(1)
+    return {
+        "encoders": encoder[None].clone(),  # [gates, rank, width]
+        "scales": gate["scale"][None].clone(),  # [gates]
+        "groups": torch.tensor([len(means)]),  # [gates]
+        "form_pulls": form_pulls[None],  # [gates, forms, width]
+        "mean_pulls": mean_pulls.to(dtype),  # [groups, width]
+        "offsets": own + 2 * means @ form_pulls.T,  # [groups, forms]
     }
 
 

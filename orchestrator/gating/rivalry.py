@@ -107,5 +107,5 @@ def share_taken(old: Weights, new: Weights, shrinkage: float) -> float:
     directions = spread(old, shrinkage)
     noise = torch.randn(DRAWS, len(directions), generator=torch.Generator().manual_seed(0))
     draws = old["means"][torch.arange(DRAWS) % len(old["means"])] + noise @ directions
-    ratios = LinearGates([new]).errors(draws) / old["usual_error"] + UNMODELLED_ERROR
+    ratios = LinearGates.one(new).errors(draws) / old["usual_error"] + UNMODELLED_ERROR
     return float((-SHARPNESS * ratios.log()).sigmoid().mean())

@@ -28,8 +28,10 @@ class Gates(Protocol):
     def best(self, version: Version, features: Tensor) -> list[list[Score]]:
         """For each input, the best few gates in order."""
 
-    def total_errors(self, version: Version, features: Tensor) -> dict[str, float]:
-        """For each task, its gate's error summed over the inputs."""
+    def total_errors(
+        self, version: Version, features: Tensor, also: str | None = None
+    ) -> dict[str, float]:
+        """Errors summed over the inputs, for the best few dozen gates and any one that is named."""
 
 
 def gather(shards: Iterable[Sequence[Sequence[Score]]]) -> list[list[Score]]:

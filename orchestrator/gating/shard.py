@@ -1,74 +1,90 @@
 """A share of a store's gates, in this process."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
+from weakref import WeakValueDictionary
 
+import safetensors.torch
 from torch import Tensor
 
-from orchestrator.gating.gate import KINDS, GateStack
-from orchestrator.gating.routing import BEST_FEW, Score
-from orchestrator.store.records import Version
+from orchestrator.gating.gate import KINDS
+from orchestrator.gating.holding import Gate, Holding
+from orchestrator.gating.routing import Score
+from orchestrator.gating.share import WHOLE, Share
+from orchestrator.gating.stack import GateStack
+from orchestrator.store.places import Place
+from orchestrator.store.records import Snapshot, Version
 from orchestrator.store.store import Store
-from orchestrator.store.tensors import load_weights
-from workloads.base import Weights
 from workloads.errors import ExpertGateError
 from workloads.hardware import best_device
 
-
-@dataclass(frozen=True)
-class _Holding:
-    tasks: list[str]
-    stack: GateStack
+FULL_SCAN = 128
+"""The most gates that a CPU scores without a shortlist."""
+PAGE = 64
+"""The mean number of gates in a stack."""
 
 
 class GateShard:
-    """Share `index` of `count`; by default, all the gates.
+    """Only a cache. Each call names a version, and is answered for exactly that one."""
 
-    It is only a cache. Each call names a version, and is answered for exactly that one.
-    """
-
-    def __init__(self, root: Path, index: int = 0, count: int = 1) -> None:
-        self._root, self._index, self._count = root, index, count
-        self._gates: dict[str, Weights] = {}
-        # Two, so that callers on either side of a commit do not evict each other.
-        self._holding = lru_cache(maxsize=2)(self._hold)
+    def __init__(self, root: Place) -> None:
+        self._store = Store(root)
+        self._device = best_device()
+        # Two, so that callers on either side of a commit do not evict each other. Whatever they
+        # have in common is held once, and is neither read nor stacked again.
+        self.holding = lru_cache(maxsize=2)(self._hold)
+        self._gates: WeakValueDictionary[str, Gate] = WeakValueDictionary()
+        self._pages: WeakValueDictionary[object, GateStack] = WeakValueDictionary()
 
     def load(self, version: Version) -> None:
-        self._holding(version)
+        self.holding(version, WHOLE)
 
     def best(self, version: Version, features: Tensor) -> list[list[Score]]:
-        if (held := self._holding(version)) is None:
-            return [[] for _ in features]
-        few = held.stack.errors(features).topk(min(BEST_FEW, len(held.tasks)), largest=False)
-        return [
-            sorted(
-                Score(error, held.tasks[gate]) for error, gate in zip(errors, gates, strict=True)
-            )
-            for errors, gates in zip(few.values.tolist(), few.indices.tolist(), strict=True)
-        ]
+        return self.holding(version, WHOLE).best(features)
 
-    def total_errors(self, version: Version, features: Tensor) -> dict[str, float]:
-        if (held := self._holding(version)) is None:
-            return {}
-        totals = sum(held.stack.errors(part).sum(0) for part in features.split(256))
-        assert isinstance(totals, Tensor)
-        return dict(zip(held.tasks, totals.tolist(), strict=True))
+    def total_errors(
+        self, version: Version, features: Tensor, also: str | None = None
+    ) -> dict[str, float]:
+        return self.holding(version, WHOLE).total_errors(features, also)
 
-    def _hold(self, version: Version) -> _Holding | None:
-        store = Store(self._root)
-        snapshot = store.snapshot(version.number)
-        if snapshot.version != version:
+    def _hold(self, version: Version, share: Share) -> Holding:
+        tasks = self._snapshot(version).tasks
+        mine = {name: task.gate for name, task in tasks.items() if share.includes(name)}
+        kind = KINDS[self._store.manifest.gates.kind]
+        gates = {digest: self._gates.get(digest) for digest in mine.values()}
+        absent = [digest for digest, gate in gates.items() if gate is None]
+        for digest, file in zip(absent, self._store.get_all(absent), strict=True):
+            gates[digest] = self._gates[digest] = Gate(kind, safetensors.torch.load(file))
+
+        rough = self._device.type == "cpu" and len(mine) > FULL_SCAN
+        pages = [self._page(kind, page, rough) for page in _paginate(list(mine.values()))]
+        return Holding(list(mine), [self._gates[digest] for digest in mine.values()], pages, rough)
+
+    def _page(self, kind: type[GateStack], digests: tuple[str, ...], rough: bool) -> GateStack:
+        if (page := self._pages.get((digests, rough))) is None:
+            gates = [self._gates[digest] for digest in digests]
+            page = kind.join([gate.rough if rough else gate.full for gate in gates], self._device)
+            self._pages[digests, rough] = page
+        return page
+
+    def _snapshot(self, version: Version) -> Snapshot:
+        with suppress(ExpertGateError):
+            if (snapshot := self._store.snapshot(version.number)).version == version:
+                return snapshot
+        self._store = Store(self._store.root)  # another store may have been put in its place
+        if (snapshot := self._store.snapshot(version.number)).version != version:
             raise ExpertGateError(
-                f"Version {version.number} of the store at {self._root} is not the one that was "
-                "opened. The store was replaced while in use: open it again."
+                f"Version {version.number} of the store at {self._store.root} is not the one that "
+                "was opened. The store was replaced while in use: open it again."
             )
-        mine = list(snapshot.tasks.values())[self._index :: self._count]
-        self._gates = {
-            task.gate: self._gates.get(task.gate) or load_weights(store, task.gate) for task in mine
-        }
-        if not mine:
-            return None
-        gates = [self._gates[task.gate] for task in mine]
-        stack = KINDS[store.manifest.gates.kind](gates, best_device())
-        return _Holding([task.name for task in mine], stack)
+        return snapshot
+
+
+def _paginate(digests: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    """A gate's own digest says whether it ends a page, so a change alters only its page."""
+    start = 0
+    for end, digest in enumerate(digests, 1):
+        if int(digest[:4], 16) % PAGE == 0 or end == len(digests):
+            yield tuple(digests[start:end])
+            start = end

@@ -3,12 +3,13 @@
 A gate's tensors are `encoder` and `decoder`, both [rank, width], and their biases.
 """
 
-from collections.abc import Sequence
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from orchestrator.gating.stack import GateStack
 from workloads.base import GateData, Weights, validation_mask
 from workloads.settings import GateSettings
 
@@ -17,11 +18,10 @@ BATCH = 64
 RATE = 3e-3
 
 
-class SigmoidGates:
-    def __init__(self, gates: Sequence[Weights], device: torch.device | None = None) -> None:
-        self._stacked = {
-            name: torch.stack([g[name] for g in gates]).to(device) for name in gates[0]
-        }
+class SigmoidGates(GateStack):
+    @classmethod
+    def one(cls, gate: Weights) -> Self:
+        return cls({name: weight[None] for name, weight in gate.items()})
 
     @staticmethod
     def fit(data: GateData, settings: GateSettings) -> tuple[Weights, float]:
@@ -44,12 +44,12 @@ class SigmoidGates:
             optimizer.step()
             schedule.step()
         gate = {name: weight.detach() for name, weight in gate.items()}
-        errors = [SigmoidGates([gate]).errors(x) for _, x in data.features.chunks(validation)]
+        errors = [SigmoidGates.one(gate).errors(x) for _, x in data.features.chunks(validation)]
         return gate, float(torch.cat(errors).mean())
 
     def errors(self, features: Tensor) -> Tensor:
-        x = features.to(self._stacked["encoder"]).sigmoid()
-        return (_logits(self._stacked, x).sigmoid() - x).square().sum(2).sqrt().T.cpu()
+        x = features.to(self._tensors["encoder"]).sigmoid()
+        return (_logits(self._tensors, x).sigmoid() - x).square().sum(2).sqrt().T.cpu()
 
 
 def _logits(gate: Weights, x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Algorithm 1 of Aljundi, Chakravarty and Tuytelaars, "Expert Gate" (CVPR 2017)."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -11,16 +12,19 @@ from orchestrator.gating.rivalry import share_taken
 from orchestrator.gating.routing import Gates, relatedness
 from orchestrator.learning.options import LearnOptions
 from orchestrator.learning.plans import alternatives, explain
-from orchestrator.learning.scratch import scratch_folder
 from orchestrator.progress import Progress, Step, begin, silent
+from orchestrator.scratch import scratch_folder
 from orchestrator.store.records import Snapshot, Task
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert, load_weights, serialise
-from workloads.base import GateData, Plan, Trained, Weights, Workload, validation_mask
+from workloads.base import GateData, Mapper, Plan, Trained, Weights, Workload, validation_mask
+from workloads.batching import in_process
 from workloads.settings import Transfer
 
 RELATIVES = 20
 """How many of a task's relatives the store records."""
+MOST_SAMPLES = 2048
+"""That relatedness is measured on."""
 NOTABLE_SHARE = 0.05
 
 Train = Callable[[Path, Sequence[Plan], Progress], tuple[Plan, Trained]]
@@ -34,6 +38,8 @@ class Learner:
     gates: Gates
     train: Train
     progress: Progress = silent
+    mapper: Mapper | None = None
+    """By default, features are extracted in this process."""
 
     def learn(
         self,
@@ -51,12 +57,14 @@ class Learner:
 
         with scratch_folder() as folder:
             advance = begin(progress, "extracting features", size)
-            samples = self.workload.cache(data, folder, advance)
+            samples = self.workload.cache(
+                data, folder, advance, self.mapper or in_process(self.workload)
+            )
 
             begin(progress, "fitting the gate")
             gate, own_error = KINDS[settings.kind].fit(samples, settings)
 
-            related = self._relatedness(old, samples, own_error)
+            related = self._relatedness(old, samples, own_error, options.parent)
             parent = options.parent or next(iter(related), None)
             close = parent is not None and related[parent] > settings.lwf_threshold
             method: Transfer = "lwf" if close else "finetune"
@@ -80,18 +88,17 @@ class Learner:
         self.store.commit(task, replacing)
         return task
 
-    def _relatedness(self, old: Snapshot, samples: GateData, own_error: float) -> dict[str, float]:
-        """Score the new task's validation data on every old gate. The most related comes first."""
+    def _relatedness(
+        self, old: Snapshot, samples: GateData, own_error: float, parent: str | None
+    ) -> dict[str, float]:
+        """Score the new task's validation data on the old gates. The most related comes first."""
         if not old.tasks:
             return {}
-        validation = validation_mask(samples.folds)
-        errors = dict.fromkeys(old.tasks, 0.0)
-        for _, features in samples.features.chunks(validation):
-            totals = self.gates.total_errors(old.version, features)
-            for task in errors:
-                errors[task] += totals[task] / int(validation.sum())
-        ranked = sorted(errors, key=errors.__getitem__)
-        return {task: relatedness(own_error, errors[task]) for task in ranked}
+        rows = validation_mask(samples.folds).nonzero()[:, 0]
+        rows = rows[:: math.ceil(len(rows) / MOST_SAMPLES)]
+        totals = self.gates.total_errors(old.version, samples.features[rows], parent)
+        ranked = sorted((total, task) for task, total in totals.items() if task in old.tasks)
+        return {task: relatedness(own_error, total / len(rows)) for total, task in ranked}
 
     def _plans(
         self, old: Snapshot, parent: str | None, method: Transfer, options: LearnOptions

@@ -4,60 +4,99 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
 import torch
-from ray.train import RunConfig, ScalingConfig
+from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import BackendConfig
 from ray.train.torch import TorchTrainer
 from ray.train.v2.api.exceptions import TrainingFailedError
 from ray.util.queue import Queue
 
+from orchestrator.gating.routing import Gates
+from orchestrator.learning.algorithm import Learner
+from orchestrator.learning.checkpoints import Checkpoint, digest_of
 from orchestrator.learning.loop import Loop
+from orchestrator.learning.options import LearnOptions
+from orchestrator.learning.parcel import Parcel, sent
 from orchestrator.learning.search import search
-from orchestrator.progress import Progress, begin
-from orchestrator.runtime.cluster import worker_resources
+from orchestrator.learning.team import teamed
+from orchestrator.progress import Progress, begin, silent
+from orchestrator.runtime.nodes import attainable, here, pinned
+from orchestrator.runtime.workers import Workers, plan_workers
+from orchestrator.store.places import Place
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
-from workloads.base import Plan, Trained
+from workloads.base import Plan, Trained, Workload
 from workloads.errors import ExpertGateError, first_line
+
+RESTARTS = 3
+
+
+def learner_on_ray(
+    store: Store, workload: Workload, gates: Gates, options: LearnOptions, progress: Progress
+) -> Learner:
+    workers, root = plan_workers(options.workers, options.gpu, attainable()), store.root
+    mapper = None
+    # Starting Ray Data takes seconds, so it has to bring more than this process has.
+    if workers.number > 1 or (workers.gpu and not torch.cuda.is_available()):
+        from orchestrator.runtime.spread import spread
+
+        mapper = partial(spread, workers, lambda: load_workload(Store(root)))
+    return Learner(store, workload, gates, TrainJobs(root, workers), progress, mapper)
 
 
 class TrainJobs:
     """A `Train` for one store. Ray Tune picks among plans, and a TorchTrainer runs the one."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._resources = worker_resources()
-        self._steps = Queue(actor_options={"num_cpus": 0})
+    def __init__(self, root: Place, workers: Workers) -> None:
+        self._root, self._workers = root, workers
+        self._steps = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": pinned(here())})
 
     def __call__(
         self, folder: Path, plans: Sequence[Plan], progress: Progress
     ) -> tuple[Plan, Trained]:
-        plan = plans[search(self._root, folder, plans, progress) if len(plans) > 1 else 0]
-        return plan, self._train(folder, plan, progress)
+        data = digest_of(folder)
+        with sent(folder) as cache:
+            best = search(self._root, cache, plans, self._workers, progress) if plans[1:] else 0
+            checkpoint = Checkpoint.of(self._root, data, plans[best])
+            outcome = self._train(cache, plans[best], checkpoint, progress)
+        checkpoint.discard()
+        if isinstance(outcome, ExpertGateError):
+            raise outcome
+        return plans[best], outcome
 
-    def _train(self, folder: Path, plan: Plan, progress: Progress) -> Trained:
-        begin(progress, "starting Ray Train")
+    def _train(
+        self, cache: Parcel, plan: Plan, checkpoint: Checkpoint, progress: Progress
+    ) -> Trained | ExpertGateError:
+        workers = self._workers
+        begin(progress, f"waiting for Ray Train to start {workers}")
         trainer: Any = _Trainer(  # Ray annotates Train V1, but runs V2
             _work,  # type: ignore[arg-type]
             train_loop_config={
                 "root": self._root,
-                "folder": folder,
+                "cache": cache,
                 "plan": [ray.put(plan)],  # by reference: Train copies and logs its config
-                "threads": int(self._resources["CPU"]),
+                "checkpoint": checkpoint,
+                "workers": workers,
                 "steps": self._steps,
             },
             scaling_config=ScalingConfig(
-                use_gpu="GPU" in self._resources, resources_per_worker=self._resources
+                num_workers=workers.number,
+                use_gpu=workers.gpu,
+                resources_per_worker=workers.resources,
             ),
             # Train resumes any run whose name it finds, so each gets a folder of its own.
-            run_config=RunConfig(name=folder.name, storage_path=str(folder / "train")),
+            run_config=RunConfig(
+                name=cache.folder.name,
+                storage_path=str(cache.folder / "train"),
+                failure_config=FailureConfig(max_failures=RESTARTS),
+            ),
         )
-        # One worker has no use for torch's process group, whose rendezvous would listen on every
-        # interface. This also spares Train's controller the seconds that importing torch takes.
+        # Workers form their own group. This spares the controller the import of torch, too.
         trainer.backend_config = BackendConfig()
         try:
             with self._relaying(progress), _interruptible():
@@ -68,8 +107,6 @@ class TrainJobs:
                 f"Ray Train failed ({first_line(cause)}). The task was not added. "
                 "Check the memory and disk space that are free, and run the command again."
             ) from error
-        if isinstance(outcome, ExpertGateError):
-            raise outcome
         return outcome
 
     @contextmanager
@@ -112,12 +149,14 @@ def _interruptible() -> Iterator[None]:
 
 def _work(config: dict[str, Any]) -> Trained | ExpertGateError:
     """The body of the Train worker. A refusal is a result, not a fault for Train to report."""
-    torch.set_num_threads(config["threads"])
-    progress: Progress = config["steps"].put
-    begin(progress, "training the expert")
-    try:
-        workload = load_workload(Store(config["root"]))
-        [plan] = ray.get(config["plan"])
-        return workload.train(config["folder"], plan, Loop(progress))
-    except ExpertGateError as error:
-        return error
+    config["workers"].settle_in()
+    with teamed() as rank:
+        progress: Progress = silent if rank else config["steps"].put
+        begin(progress, "training the expert")
+        try:
+            workload = load_workload(Store(config["root"]))
+            [plan] = ray.get(config["plan"])
+            with config["cache"].opened() as folder:
+                return workload.train(folder, plan, Loop(progress, checkpoint=config["checkpoint"]))
+        except ExpertGateError as error:
+            return error

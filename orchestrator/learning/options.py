@@ -17,6 +17,10 @@ class LearnOptions(Settings):
     """By default, LwF above the store's relatedness threshold and fine-tuning below it."""
     tune: int = Field(1, ge=1)
     """How many plans to try; the first is the default one."""
+    workers: int = Field(1, ge=1)
+    """That extract features and train, side by side."""
+    gpu: bool | None = None
+    """Whether each has a GPU; by default, if the cluster has any."""
     replace: bool = False
     """Whether a task may take the place of one that has its name."""
 

@@ -4,18 +4,18 @@ import io
 import os
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
 from orchestrator.learning.loop import Loop
+from orchestrator.learning.parcel import Parcel
 from orchestrator.progress import Progress, begin, silent
-from orchestrator.runtime.cluster import worker_resources
 from orchestrator.runtime.faults import raise_remote
+from orchestrator.runtime.workers import Workers
+from orchestrator.store.places import Place
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
 from workloads.base import Advance, Plan
@@ -24,14 +24,13 @@ GRACE_EPOCHS = 3
 """Tuned blocks often validate worse at first than they did untouched."""
 
 
-def search(root: Path, folder: Path, plans: Sequence[Plan], progress: Progress) -> int:
-    """Try each plan on the one cache in this folder, and give the index of the best."""
-    resources = worker_resources()
-    trial = tune.with_parameters(
-        _trial, root=root, folder=folder, plans=plans, threads=int(resources["CPU"])
-    )
+def search(
+    root: Place, cache: Parcel, plans: Sequence[Plan], workers: Workers, progress: Progress
+) -> int:
+    """Try each plan on the one cache, with one worker each, and give the index of the best."""
+    trial = tune.with_parameters(_trial, root=root, cache=cache, plans=plans, workers=workers)
     tuner = tune.Tuner(
-        tune.with_resources(trial, resources),
+        tune.with_resources(trial, workers.resources),
         param_space={"plan": tune.grid_search(range(len(plans)))},
         tune_config=tune.TuneConfig(
             metric="score",
@@ -41,7 +40,7 @@ def search(root: Path, folder: Path, plans: Sequence[Plan], progress: Progress) 
         ),
         run_config=tune.RunConfig(
             name="search",
-            storage_path=str(folder),
+            storage_path=str(cache.folder),
             verbose=0,
             callbacks=[_Counter(begin(progress, "searching with Ray Tune", len(plans)))],
             failure_config=tune.FailureConfig(fail_fast=True),
@@ -76,14 +75,15 @@ class _Counter(tune.Callback):
 
 
 def _trial(
-    config: dict[str, int], root: Path, folder: Path, plans: Sequence[Plan], threads: int
+    config: dict[str, int], root: Place, cache: Parcel, plans: Sequence[Plan], workers: Workers
 ) -> None:
-    torch.set_num_threads(threads)
+    workers.settle_in()
 
     def report(score: float) -> None:
         if config["plan"] > 0:  # the first plan is the default, which must finish to be beaten
             tune.report({"score": score})
 
     workload = load_workload(Store(root))
-    trained = workload.train(folder, plans[config["plan"]], Loop(silent, report))
+    with cache.opened() as folder:
+        trained = workload.train(folder, plans[config["plan"]], Loop(silent, report))
     tune.report({"score": trained.score, "finished": True})

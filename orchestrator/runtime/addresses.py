@@ -33,3 +33,7 @@ def unreachable(address: str, cause: str) -> ExpertGateError:
         f"Cannot join the Ray cluster at {address} ({cause}). Give the head's HOST:PORT with "
         "--address, or leave out --address and RAY_ADDRESS to use a private local Ray."
     )
+
+
+def family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET

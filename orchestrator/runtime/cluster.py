@@ -11,9 +11,9 @@ import ray
 
 from orchestrator.runtime.addresses import is_loopback, reachable_host, unreachable
 from orchestrator.runtime.private import private_ray
-from workloads.errors import ExpertGateError, first_line
+from workloads.errors import first_line
 
-MAX_WORKER_CPUS = 16
+LOGGERS = ("ray", "ray.serve", "ray.data", "ray.train", "ray.tune")
 WORKER_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}  # Train's default is 2
 
 
@@ -28,10 +28,10 @@ def connected(address: str | None) -> Iterator[None]:
         return
     with ExitStack() as stack:
         if address is None or address == "local":
-            address = stack.enter_context(private_ray())
+            address = stack.enter_context(private_ray()).address
         if address != "auto" and is_loopback(reachable_host(address)):
             _stay_on_loopback(stack)
-        _hush(stack)
+        stack.enter_context(hushed())
         on_terminate = signal.getsignal(signal.SIGTERM)
         stack.callback(ray.shutdown)
         try:
@@ -48,21 +48,6 @@ def connected(address: str | None) -> Iterator[None]:
         yield
 
 
-def nodes() -> list[dict[str, float]]:
-    """The resources of each living node."""
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
-
-
-def worker_resources() -> dict[str, float]:
-    """What one Train worker asks for. Ray would wait for ever on more than any node has."""
-    best = max(nodes(), key=lambda node: (node.get("GPU", 0) >= 1, node.get("CPU", 0)))
-    gpus, cpus = int(best.get("GPU", 0)), int(best.get("CPU", 0))
-    if cpus < 1:
-        raise ExpertGateError("The cluster has no node with a CPU to train on. Add a worker node.")
-    cpus = min(MAX_WORKER_CPUS, max(1, cpus // max(1, gpus)))
-    return {"CPU": cpus, "GPU": 1} if gpus else {"CPU": cpus}
-
-
 def _stay_on_loopback(stack: ExitStack) -> None:
     """Ray rewrites a loopback address to the outward one, where a private cluster does not listen.
 
@@ -71,17 +56,17 @@ def _stay_on_loopback(stack: ExitStack) -> None:
     stack.enter_context(mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
 
 
-def _hush(stack: ExitStack) -> None:
+@contextmanager
+def hushed() -> Iterator[None]:
     """Filters, since Ray's libraries set their own loggers' levels as they go."""
-    # Notices from the raylet are printed to standard output whatever `log_to_driver` says.
-    stack.enter_context(mock.patch.object(ray._private.worker, "_worker_logs_enabled", False))
-    for name in ("ray", "ray.serve", "ray.data", "ray.train", "ray.tune"):
-        logger = logging.getLogger(name)
-        for handler in logger.handlers:
-            handler.addFilter(_nothing)
-            stack.callback(handler.removeFilter, _nothing)
-        logger.addFilter(_nothing)
-        stack.callback(logger.removeFilter, _nothing)
+    with ExitStack() as stack:
+        # Notices from the raylet are printed to standard output whatever `log_to_driver` says.
+        stack.enter_context(mock.patch.object(ray._private.worker, "_worker_logs_enabled", False))
+        for logger in map(logging.getLogger, LOGGERS):
+            for muted in (logger, *logger.handlers):
+                muted.addFilter(_nothing)
+                stack.callback(muted.removeFilter, _nothing)
+        yield
 
 
 def _nothing(record: logging.LogRecord) -> bool:

@@ -1,11 +1,13 @@
 """A Ray of our own: on loopback, reporting to no one, and gone when we are."""
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from workloads.errors import ExpertGateError
 
@@ -17,9 +19,24 @@ ENVIRONMENT = {
 }
 
 
+@dataclass(frozen=True)
+class PrivateRay:
+    _head: subprocess.Popen[str]
+    address: str
+    dashboard: str = ""
+    """HOST:PORT, if it takes jobs."""
+
+    def add_node(self, cpus: int, gpus: int = 0) -> int:
+        """One more on this machine, with whatever it declares. Gives its raylet's process id."""
+        assert self._head.stdin
+        assert self._head.stdout
+        print(json.dumps({"num_cpus": cpus, "num_gpus": gpus}), file=self._head.stdin, flush=True)
+        return int(self._head.stdout.readline())
+
+
 @contextmanager
-def private_ray() -> Iterator[str]:
-    """Start the cluster and give its address.
+def private_ray(jobs: bool = False) -> Iterator[PrivateRay]:
+    """Start a cluster of one node, with the Jobs API if that is wanted.
 
     It runs in a process and a session of its own, so that its settings do not leak into the
     caller's environment and Ctrl-C reaches only the caller.
@@ -27,7 +44,7 @@ def private_ray() -> Iterator[str]:
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
-            [sys.executable, "-P", "-m", "orchestrator.runtime.head"],
+            [sys.executable, "-P", "-m", "orchestrator.runtime.head", *["--jobs"] * jobs],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -38,14 +55,14 @@ def private_ray() -> Iterator[str]:
     ):
         assert head.stdout
         try:
-            if not (address := head.stdout.readline().strip()):
+            if not (addresses := head.stdout.readline().split()):
                 log.seek(0)
                 last = (log.read().strip() or "no reason given").splitlines()[-1]
                 raise ExpertGateError(
                     f"A local Ray could not start ({last}). Check the free memory and the space "
                     "in /tmp, or join a cluster with --address."
                 )
-            yield address
+            yield PrivateRay(head, *addresses)
         finally:
             head.terminate()
             head.wait()

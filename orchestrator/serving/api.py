@@ -33,6 +33,10 @@ PAGE = {
     "/page.css": ("page.css", "text/css"),
 }
 PAGE_POLICY = "default-src 'self'; img-src blob: data:; base-uri 'none'; frame-ancestors 'none'"
+REFUSALS = (
+    "400 unreadable input, 401 wrong key, 403 wrong host name, 404 no such task, 413 too large, "
+    "429 or 503 try again after Retry-After, 504 timed out."
+)
 
 
 class Error(BaseModel):
@@ -56,7 +60,7 @@ def build_api(
         title="Expert Gate",
         version=metadata.version("expert-gate"),
         openapi_url=None,  # guarded below; FastAPI's own pages load scripts from other sites
-        responses={"default": {"model": Error, "description": "A refusal or a fault."}},
+        responses={"default": {"model": Error, "description": REFUSALS}},
         lifespan=lifespan,
     )
 

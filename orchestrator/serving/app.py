@@ -6,7 +6,7 @@ import ray
 from ray import serve
 from ray.serve.config import BackpressureConfig, DeploymentActorConfig
 
-from orchestrator.runtime.cluster import nodes
+from orchestrator.runtime.nodes import attainable
 from orchestrator.serving.direct import Address
 from orchestrator.serving.guards import api_key
 from orchestrator.serving.limits import AT_ONCE, RETRY_SECONDS
@@ -14,6 +14,7 @@ from orchestrator.serving.metrics import Board
 from orchestrator.serving.replica import BOARD, Replica
 from orchestrator.serving.settings import ServeSettings
 from orchestrator.serving.sizing import size
+from orchestrator.sharing import check_shared
 from orchestrator.store.store import Store
 from workloads.batching import BATCH_SIZE
 
@@ -26,8 +27,9 @@ def build(settings: ServeSettings) -> serve.Application:
 
 
 def application(settings: ServeSettings, direct: Address | None) -> serve.Application:
-    Store(settings.store).snapshot(settings.at)
-    most, gpus, per_node = size(settings, nodes())
+    (store := Store(settings.store)).snapshot(settings.at)
+    check_shared(store)
+    most, gpus, per_node = size(settings, attainable())
     board: Any = ray.remote(Board)
     deployment = serve.deployment(
         serve.ingress()(Replica),

@@ -8,14 +8,12 @@ from contextlib import asynccontextmanager
 import uvicorn
 from starlette.types import ASGIApp
 
+from orchestrator.runtime.addresses import family
+
 Address = tuple[str, int]
 
 GRACE_SECONDS = 5
 """For the requests in hand when the server stops."""
-
-
-def family(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
 @asynccontextmanager

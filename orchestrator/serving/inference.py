@@ -16,6 +16,11 @@ from workloads.errors import ExpertGateError
 
 MODEL = "ensemble"
 MODEL_PATHS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
+EXAMPLE = {"inputs": [{"name": INPUT, "datatype": "BYTES", "shape": [1], "data": ["BASE64"]}]}
+BODY = {
+    "required": True,
+    "content": {"application/json": {"schema": {"type": "object"}, "example": EXAMPLE}},
+}
 
 
 def health_routes(service: Service) -> APIRouter:
@@ -65,7 +70,7 @@ def routes(service: Service) -> APIRouter:
         }
 
     async def infer(request: Request, model: str, version: str | None = None) -> Response:
-        """Answer for encoded files. The request's parameters may hold `task` and `reject`."""
+        """Answer for encoded files. The request's parameters may hold "task" and "reject"."""
         predictor = _served(service, model, version)
         call = _Call(predictor)
         records = await service.answer(request, call.read, predictor)
@@ -80,7 +85,7 @@ def routes(service: Service) -> APIRouter:
 
     for path in MODEL_PATHS:
         router.get(path)(model_metadata)
-        router.post(f"{path}/infer")(infer)
+        router.post(f"{path}/infer", openapi_extra={"requestBody": BODY})(infer)
     return router
 
 

@@ -30,7 +30,7 @@ class Live:
         try:
             if (latest := self._experts.store.snapshot()).version != served.version:
                 for name, task in latest.tasks.items():
-                    if task != served.tasks.get(name):
+                    if task is not served.tasks.get(name):
                         self._experts[task]
                 self._adopt(latest)
             self.problem = None

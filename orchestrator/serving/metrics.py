@@ -8,7 +8,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cachetools import TTLCache
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    disable_created_metrics,
+    generate_latest,
+)
 
 RECENT_INPUTS = 1000
 SILENT_SECONDS = 15
@@ -65,6 +72,7 @@ class Board:
     """The totals over all replicas, past and present."""
 
     def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         ours: dict[str, Any] = {"namespace": "expertgate", "registry": self._registry}
         self._totals = {name: kind(name, *rest, **ours) for name, (kind, *rest) in TOTALS.items()}

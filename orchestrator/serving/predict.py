@@ -12,6 +12,7 @@ from orchestrator.serving.service import Options, Order, Service
 from workloads.base import Json
 
 VERSION_HEADER = "Ensemble-Version"
+NOT_FILES = ("application/x-www-form-urlencoded", "application/json")
 
 _FILE = {"type": "string", "format": "binary"}
 _FILES = {"type": "array", "items": _FILE, "maxItems": MAX_INPUTS}
@@ -25,7 +26,7 @@ BODY = {
 
 
 class Record(BaseModel):
-    """The workload's answer adds its own keys, such as `label` and `confidence`."""
+    """What became of one input."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -33,6 +34,8 @@ class Record(BaseModel):
     version: int = Field(description="The version of the store that answered.")
     known: bool = Field(False, description="Whether a gate recognises the input.")
     task: str | None = Field(None, description="Null if the input is unknown.")
+    label: str | None = Field(None, description="A classifier's answer; null if unknown.")
+    confidence: float | None = Field(None, description="In the answer, given the task.")
     gate: dict[str, float] = Field({}, description="The probabilities of the best five gates.")
     nearest: Json | None = Field(None, description="The answer that an unknown input would get.")
     error: str | None = Field(None, description="Why the input could not be read.")
@@ -52,8 +55,8 @@ def routes(service: Service) -> APIRouter:
 
         records = await service.answer(request, read)
         failed = all("error" in record for record in records)
-        if failed and "urlencoded" in request.headers.get("content-type", ""):
-            records[0]["error"] += " With curl, send a file as --data-binary @FILE."
+        if failed and request.headers.get("content-type", "").startswith(NOT_FILES):
+            records[0]["error"] += " Send the file's own bytes: with curl, --data-binary @FILE."
         return JSONResponse(
             records if len(records) > 1 else records[0],
             400 if failed else 200,

@@ -31,6 +31,7 @@ from workloads.errors import ExpertGateError
 BOARD = "board"
 BOARD_SECONDS = 10
 LANES = 2
+NODE_SECONDS = 10
 POLL_SECONDS = 1
 RETRY_POLLS = 5
 """Between tries at a version that cannot be served, each of which reads its new files."""
@@ -66,12 +67,10 @@ class Replica:
             self._live.refresh()
             _repeat(self._follow)
         _repeat(self._post)
+        _repeat(lambda: self._gates.rebalance(self._live.predictor.snapshot.version), NODE_SECONDS)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return build_api(self._service, self._key, self._scrape, self._direct)
-
-    async def check_health(self) -> None:
-        self._gates.keep_alive()
 
     def _follow(self) -> None:
         self._live.refresh()
@@ -102,12 +101,12 @@ def _ask_board(method: str, *arguments: Any) -> Any:
         raise ExpertGateError("The actor that keeps the metrics is restarting.") from error
 
 
-def _repeat(step: Callable[[], None]) -> None:
+def _repeat(step: Callable[[], None], seconds: float = POLL_SECONDS) -> None:
     def loop() -> None:
         while True:
             with suppress(ExpertGateError):
                 step()
-            time.sleep(POLL_SECONDS)
+            time.sleep(seconds)
 
     threading.Thread(target=loop, daemon=True).start()
 

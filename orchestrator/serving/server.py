@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
-from orchestrator.runtime.cluster import nodes
+from orchestrator.runtime.addresses import family
+from orchestrator.runtime.nodes import attainable
 from orchestrator.serving.app import application
-from orchestrator.serving.direct import family
 from orchestrator.serving.guards import api_key, check_exposure
 from orchestrator.serving.settings import ServeSettings
 from orchestrator.serving.sizing import size
@@ -49,7 +49,7 @@ def running(settings: ServeSettings, host: str, port: int) -> Iterator[str]:
             "Ray Serve is already running on this cluster, at an address of its own. "
             "Stop it with `serve shutdown`, or add the ensemble to its config file."
         )
-    alone = len(found := nodes()) == 1 and size(settings, found).most == 1
+    alone = len(nodes := attainable()) == 1 and size(settings, nodes).most == 1
     ensemble = application(settings, (host, port) if alone else None)
     # Replicas time their own requests. This is for those that no replica takes.
     http = {"host": host, "port": port, "request_timeout_s": settings.timeout + GRACE_SECONDS}

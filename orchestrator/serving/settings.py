@@ -1,7 +1,5 @@
 """What a user may ask of a server, by command or in a Serve config file."""
 
-from pathlib import Path
-
 from pydantic import Field
 
 from workloads.settings import Settings
@@ -11,7 +9,7 @@ TIMEOUT = 60.0
 
 
 class ServeSettings(Settings):
-    store: Path
+    store: str
     at: int | None = Field(None, ge=0)
     """The version to stay at; by default, the server follows the latest."""
     gate_actors: int | None = Field(None, ge=1)

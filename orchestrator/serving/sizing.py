@@ -1,9 +1,10 @@
 """How many replicas a cluster gets, and how much of it each may use."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from orchestrator.runtime.nodes import Node
 from orchestrator.serving.settings import ServeSettings
 from workloads.errors import ExpertGateError
 
@@ -17,16 +18,16 @@ class Size(NamedTuple):
     """Replicas that share a node's CPUs when there are the most."""
 
 
-def size(settings: ServeSettings, nodes: Sequence[Mapping[str, float]]) -> Size:
-    """From each node's resources. Ray would wait for ever on replicas that do not fit."""
-    cards = int(sum(node.get("GPU", 0) for node in nodes))
+def size(settings: ServeSettings, nodes: Sequence[Node]) -> Size:
+    """Ray would wait for ever on replicas that do not fit."""
+    cards = sum(node.gpus for node in nodes)
     gpus = settings.gpus if settings.gpus is not None else GPU_SHARE if cards else 0
     if gpus and settings.replicas > (room := cards * int(1 / gpus)):
         raise ExpertGateError(
             f"The cluster's {cards} GPUs have room for {room} replicas at {gpus:g} of a GPU each, "
             f"not {settings.replicas}. Lower --replicas or --gpus."
         )
-    hosts = sum(bool(node.get("GPU")) for node in nodes) if gpus else len(nodes)
+    hosts = sum(node.gpus > 0 for node in nodes) if gpus else len(nodes)
     most = settings.max_replicas or max(settings.replicas, cards if gpus else hosts)
     if most < settings.replicas:
         raise ExpertGateError(

@@ -2,29 +2,38 @@
 
 import hashlib
 import json
-import os
 import re
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
+from orchestrator.store.bucket import Bucket
 from orchestrator.store.disk import Disk
+from orchestrator.store.places import Location, Place, resolve
 from orchestrator.store.records import FORMAT, Change, Manifest, Snapshot, Task, Version
 from workloads.base import Json
+from workloads.batching import batched
 from workloads.errors import ExpertGateError
 from workloads.settings import GateSettings
 
-Location = str | os.PathLike[str]
+OWN_FOLDERS = ("files", "log", "lost+found")
+"""These may be there before the store is: ours from a creation that was cut short."""
+READERS = 8
+
+Files = Disk | Bucket
 
 
 class Store:
     """Files are written first and named by a log entry last, so a change is all or nothing."""
 
     def __init__(self, location: Location) -> None:
-        self.root = _root(location)
-        self._disk = Disk(self.root)
-        if not self.exists(location):
+        self._files = _files(location)
+        self.root: Place = self._files.root
+        if (listed := _last_entry(self._files)) is None:
             raise ExpertGateError(
                 f"There is no store at {self.root}. Name one with --store, "
                 "or make one with `expertgate learn DATA`."
@@ -41,20 +50,20 @@ class Store:
             raise self._damaged(_entry_key(0), "is damaged") from None
         self._versions = [Version(0, _digest(entry))]
         self._changes: list[Change] = []
+        self._listed, self._recent = listed, Snapshot(self._versions[0], {})
+        self._turn = threading.Lock()
 
     @staticmethod
     def exists(location: Location) -> bool:
-        return bool(_entry_numbers(Disk(_root(location))))
+        return _last_entry(_files(location)) is not None
 
     @classmethod
     def check_vacant(cls, location: Location) -> None:
-        root = _root(location)
+        root = (files := _files(location)).root
         if cls.exists(location):
             raise ExpertGateError(f"There is already a store at {root}. Name another with --store.")
-        # Our own folders may be left from a creation that was cut short.
-        if root.is_file() or any(
-            path.name not in ("files", "log", "lost+found") for path in root.glob("[!.]*")
-        ):
+        others = [name for name in files.list("") if name[0] != "." and name not in OWN_FOLDERS]
+        if others or (isinstance(root, Path) and root.is_file()):
             raise ExpertGateError(
                 f"{root} is in use, and is not a store. Name a new or empty folder with --store."
             )
@@ -64,21 +73,21 @@ class Store:
         cls, location: Location, workload: str, settings: Json, weights: bytes, gates: GateSettings
     ) -> Self:
         cls.check_vacant(location)
-        disk = Disk(_root(location))
+        files = _files(location)
         manifest = Manifest(
             time=datetime.now(UTC),
             workload=workload,
             settings=settings,
-            weights=_put(disk, weights),
+            weights=_put(files, weights),
             gates=gates,
         )
-        if not _create(disk, _entry_key(0), manifest.model_dump_json(indent=2).encode()):
+        if not _create(files, _entry_key(0), manifest.model_dump_json(indent=2).encode()):
             cls.check_vacant(location)
         return cls(location)
 
     def put(self, content: bytes) -> str:
         """Keep a file, and give the digest by which to get it."""
-        return _put(self._disk, content)
+        return _put(self._files, content)
 
     def get(self, digest: str) -> bytes:
         content = self._read(_file_key(digest))
@@ -86,24 +95,25 @@ class Store:
             raise self._damaged(_file_key(digest), "does not match its checksum")
         return content
 
+    def get_all(self, digests: Iterable[str]) -> Iterator[bytes]:
+        return _ahead(self.get, digests)
+
     def snapshot(self, at: int | None = None) -> Snapshot:
-        """The ensemble at a version, by default the latest."""
-        if at is None or not 0 <= at < len(self._versions):
-            self._catch_up(at)
-        latest = len(self._changes)
-        if at is not None and not 0 <= at <= latest:
-            raise ExpertGateError(f"The store has no version {at}. Give one from 0 to {latest}.")
-        number = latest if at is None else at
-        tasks: dict[str, Task] = {}
-        for change in reversed(list(self._lineage(number))):
-            for name in change.remove:
-                tasks.pop(name, None)
-            tasks.update((task.name, task) for task in change.add)
-        return Snapshot(self._versions[number], tasks)
+        """The ensemble at a version, by default the latest. Thread-safe."""
+        with self._turn:
+            if at is None or not 0 <= at < len(self._versions):
+                self._catch_up(at)
+            latest = len(self._changes)
+            if at is not None and not 0 <= at <= latest:
+                raise ExpertGateError(
+                    f"The store has no version {at}. Give one from 0 to {latest}."
+                )
+            self._recent = self._replay(latest if at is None else at)
+            return self._recent
 
     def history(self) -> list[Change]:
         """The change that made each version, from version 1."""
-        self._catch_up(None)
+        self.snapshot()
         return list(self._changes)
 
     def commit(self, task: Task, replacing: Task | None = None) -> Snapshot:
@@ -136,52 +146,71 @@ class Store:
             latest = self.snapshot()
             number = latest.version.number + 1
             entry = change(latest).model_dump_json(indent=2).encode()
-            if _create(self._disk, _entry_key(number), entry):
+            if _create(self._files, _entry_key(number), entry):
                 return self.snapshot(number)
 
-    def _lineage(self, number: int) -> Iterator[Change]:
-        """The changes that a version is made of, the last first."""
-        while number > 0:
-            yield (change := self._changes[number - 1])
+    def _replay(self, wanted: int) -> Snapshot:
+        """From the last snapshot if this one descends from it, or else from the start."""
+        number, changes = wanted, []
+        while number not in (0, self._recent.version.number):
+            changes.append(change := self._changes[number - 1])
             number = number - 1 if change.base is None else change.base
+        if number and not changes:
+            return self._recent
+        tasks = dict(self._recent.tasks) if number else {}
+        for change in reversed(changes):
+            for name in change.remove:
+                tasks.pop(name, None)
+            tasks.update((task.name, task) for task in change.add)
+        return Snapshot(self._versions[wanted], tasks)
 
     def _catch_up(self, wanted: int | None) -> None:
-        last = max(_entry_numbers(self._disk), default=0)
-        if wanted is not None and 0 <= wanted < last:
-            last = wanted
-        for number in range(len(self._versions), last + 1):
-            entry = self._read(_entry_key(number))
-            try:
-                change = Change.model_validate_json(entry)
-                if change.base is not None and change.base >= number:
-                    raise ValueError("it rests on itself")
-            except ValueError:
-                raise self._damaged(_entry_key(number), "is damaged") from None
-            self._changes.append(change)
-            self._versions.append(
-                Version(number, _digest(self._versions[-1].digest.encode() + entry))
-            )
+        """The log was listed once, on opening. After that, one read tells if there is more."""
+        last = min(wanted, self._listed) if wanted is not None and wanted >= 0 else self._listed
+        for entry in _ahead(self._read, map(_entry_key, range(len(self._versions), last + 1))):
+            self._take(entry)
+        with suppress(FileNotFoundError):
+            while len(self._changes) != wanted:
+                self._take(self._files.read(_entry_key(len(self._versions))))
+
+    def _take(self, entry: bytes) -> None:
+        number = len(self._versions)
+        try:
+            change = Change.model_validate_json(entry)
+            if change.base is not None and change.base >= number:
+                raise ValueError("it rests on itself")
+        except ValueError:
+            raise self._damaged(_entry_key(number), "is damaged") from None
+        self._changes.append(change)
+        self._versions.append(Version(number, _digest(self._versions[-1].digest.encode() + entry)))
 
     def _read(self, key: str) -> bytes:
         try:
-            return self._disk.read(key)
+            return self._files.read(key)
         except FileNotFoundError:
             raise self._damaged(key, "is missing") from None
 
     def _damaged(self, key: str, fault: str) -> ExpertGateError:
         return ExpertGateError(
-            f"The store's file {self.root / key} {fault}. Restore it from a copy."
+            f"The store's file {self.root}/{key} {fault}. Restore it from a copy."
         )
 
 
-def _root(location: Location) -> Path:
-    if "://" in os.fspath(location):
-        raise ExpertGateError(f"{location} is not a folder. Keep the store on a disk or a mount.")
-    return Path(location).expanduser().resolve()
+def _files(location: Location) -> Files:
+    root = resolve(location)
+    return Disk(root) if isinstance(root, Path) else Bucket(root)
 
 
-def _entry_numbers(disk: Disk) -> list[int]:
-    return [int(name[:8]) for name in disk.list("log") if re.fullmatch(r"\d{8}\.json", name)]
+def _last_entry(files: Files) -> int | None:
+    names = (name for name in files.list("log") if re.fullmatch(r"\d{8}\.json", name))
+    return max((int(name[:8]) for name in names), default=None)
+
+
+def _ahead(read: Callable[[str], bytes], keys: Iterable[str]) -> Iterator[bytes]:
+    """A few at once, since a bucket is far away."""
+    with ThreadPoolExecutor(READERS) as pool:
+        for batch in batched(keys, 4 * READERS):
+            yield from pool.map(read, batch)
 
 
 def _entry_key(number: int) -> str:
@@ -196,17 +225,17 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _put(disk: Disk, content: bytes) -> str:
+def _put(files: Files, content: bytes) -> str:
     digest = _digest(content)
-    _create(disk, _file_key(digest), content)
+    _create(files, _file_key(digest), content)
     return digest
 
 
-def _create(disk: Disk, key: str, content: bytes) -> bool:
+def _create(files: Files, key: str, content: bytes) -> bool:
     try:
-        return disk.create(key, content)
+        return files.create(key, content)
     except OSError as error:
         raise ExpertGateError(
-            f"The store at {disk.root} cannot be written ({error.strerror}). "
+            f"The store at {files.root} cannot be written ({error.strerror}). "
             "Check its permissions and its free space."
         ) from None

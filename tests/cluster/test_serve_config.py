@@ -28,7 +28,7 @@ def test_the_config_names_a_builder_that_takes_its_arguments():
     assert written.keys() <= ServeDeploySchema.model_fields.keys()
     assert written["applications"][0].keys() <= type(application).model_fields.keys()
     settings = get_type_hints(resolve_name(application.import_path))["settings"]
-    assert settings.model_validate(application.args).store.is_absolute()
+    assert Path(settings.model_validate(application.args).store).is_absolute()
     assert config.http_options.host == "127.0.0.1"
 
 

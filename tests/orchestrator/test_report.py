@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from orchestrator import Ensemble, ExpertGateError
-from tests.support import MARKUP, chromium, glyphs, learn_here, shapes, stripes
+from tests.support import MARKUP, glyphs, learn_here, program, shapes, stripes
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_a_browser_shows_every_part_and_names_stay_text(report, tmp_path):
     flags += ["--disable-background-networking", "--disable-component-update"]
     flags += ["--no-sandbox"] * (os.geteuid() == 0)
     command = [
-        chromium(),
+        program("chromium"),
         *flags,
         f"--user-data-dir={tmp_path}/profile",
         "--dump-dom",

@@ -143,7 +143,9 @@ class Backbone:
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """[batch, side, side, 3] bytes to [batch, 3, side, side] floats."""
-        return (pixels.to(self.device).permute(0, 3, 1, 2) - self._mean) / self._std
+        if self.device.type == "cuda" and not pixels.is_cuda:
+            pixels = pixels.pin_memory().to(self.device, non_blocking=True)
+        return (pixels.permute(0, 3, 1, 2) - self._mean) / self._std
 
     @torch.no_grad()
     def run(self, images: Tensor, depth: int = 0) -> list[Tensor]:

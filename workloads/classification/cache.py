@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -39,22 +39,26 @@ class TaskCache:
         cls,
         samples: Iterable[tuple[Sample, bool]],
         folder: Path,
-        backbone: Backbone,
+        extract_all: Callable[[Iterable[Sequence[Sample]]], Iterator[dict[str, Tensor]]],
         advance: Advance,
     ) -> Self:
-        """Run the backbone, once, over what `training_samples` gives."""
-        size = backbone.settings.image_size
-        names, digests, set_aside = [], [], []
-        for batch in batched(samples):
-            pixels = torch.stack([sample_pixels(sample, size) for sample, _ in batch])
-            activations = backbone.run(backbone.normalise(pixels))
-            Rows(folder / "pixels").append(pixels)
-            Rows(folder / "gate-features").append(backbone.gate_features(activations))
-            Rows(folder / "branch-features").append(backbone.branch_features(activations[-1]))
-            names += [sample.truth for sample, _ in batch]
-            set_aside += [validation_only for _, validation_only in batch]
-            digests += [hashlib.sha256(image.tobytes()).digest() for image in pixels.numpy()]
-            advance(len(batch))
+        """From what `training_samples` gives, and a way to `extract` each batch of it."""
+        names: list[str] = []
+        set_aside: list[bool] = []
+        digests = []
+
+        def noted() -> Iterator[Sample]:
+            for sample, validation_only in samples:
+                names.append(sample.truth)
+                set_aside.append(validation_only)
+                yield sample
+
+        for extracted in extract_all(batched(noted())):
+            for name, rows in extracted.items():
+                Rows(folder / name).append(rows)
+            pixels = extracted["pixels"].numpy()
+            digests += [hashlib.sha256(image.tobytes()).digest() for image in pixels]
+            advance(len(pixels))
         number = {name: index for index, name in enumerate(sorted(set(names)))}
         labels = [number[name] for name in names]
         folds = assign_folds(labels, digests, set_aside)
@@ -81,6 +85,16 @@ class TaskCache:
         """A weight for each class that makes the classes count equally, averaging 1 a sample."""
         counts = self.labels[mask].bincount(minlength=len(self.classes))
         return (counts > 0) * counts.sum() / (counts.clamp(min=1) * (counts > 0).sum())
+
+
+def extract(backbone: Backbone, samples: Sequence[Sample]) -> dict[str, Tensor]:
+    pixels = torch.stack([sample_pixels(s, backbone.settings.image_size) for s in samples])
+    activations = backbone.run(backbone.normalise(pixels))
+    return {
+        "pixels": pixels,
+        "gate-features": backbone.gate_features(activations).cpu(),
+        "branch-features": backbone.branch_features(activations[-1]).cpu(),
+    }
 
 
 def assign_folds(

@@ -48,7 +48,7 @@ class _Packed(nn.Module):
         weight = (linear.weight * gain[:, None]).bfloat16()
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)
         self._bias = None if linear.bias is None else (linear.bias * gain).bfloat16()
-        self._then = ("gelu", [], "none") if gelu else ("none", [], "")
+        self._then = ("gelu", (), "none") if gelu else ("none", (), "")
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, *self._then)

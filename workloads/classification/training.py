@@ -39,7 +39,8 @@ class Training:
     """The making of one expert."""
 
     def __init__(self, backbone: Backbone, cache: TaskCache, plan: Plan, trainer: Trainer) -> None:
-        self._backbone, self._cache, self._plan, self._trainer = backbone, cache, plan, trainer
+        self._backbone, self._cache, self._plan = backbone, cache, plan
+        self._fit, self._agree = trainer.fit, trainer.agree
         self._plain = probe(cache.gate_features, cache)
         self._story = [
             f"On {int(cache.validation.sum())} held-out images, a head on the frozen backbone "
@@ -49,7 +50,7 @@ class Training:
     def run(self) -> Trained:
         plan = self._plan
         best = Candidate(self._plain.verdict)
-        depths = depths_to_try(plan, len(self._backbone), best.verdict.accuracy)
+        depths = depths_to_try(plan, len(self._backbone), self._agree(best.verdict.accuracy))
         for tuned in reversed(list(self._deepest_first(depths))):
             required = not (plan.open or best.branch)
             if required or tuned.verdict.score > best.verdict.score + WORTHWHILE_GAIN:
@@ -69,7 +70,7 @@ class Training:
     def _deepest_first(self, depths: list[int]) -> Iterator[Candidate]:
         for depth in sorted(depths, reverse=True):
             yield (tuned := self._tune(depth))
-            if tuned.verdict.score > self._plain.verdict.score + CLEAR_GAIN:
+            if self._agree(tuned.verdict.score > self._plain.verdict.score + CLEAR_GAIN):
                 return
 
     def _tune(self, depth: int) -> Candidate:
@@ -82,7 +83,7 @@ class Training:
             Branch.load(backbone, parent, depth) if parent and plan.transfer == "lwf" else None
         )
         tuning = Tuning(branch, self._cache, teacher, plan)
-        losses = self._trainer.fit(tuning).losses
+        losses = self._fit(tuning).losses
 
         own = tuning.verdict()
         scale(branch.head, 1 / own.temperature)
@@ -106,7 +107,7 @@ class Training:
             return None, "the backbone (the related expert is only a head)"
         if depth_of(parent) > depth:
             return None, "the backbone (the related expert is deeper)"
-        if self._plan.insist or (
+        if self._plan.insist or self._agree(
             self._parents_probe.verdict.score >= self._backbones_probe.verdict.score
         ):
             return parent, "the parent"

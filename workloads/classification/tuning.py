@@ -113,12 +113,16 @@ class Tuning:
             },
         ]
 
-    def batches(self, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self, epoch: int, rank: int, workers: int) -> Iterator[tuple[Tensor, Tensor]]:
         backbone, depth = self._branch.backbone, self._branch.depth
         generator = torch.Generator().manual_seed(epoch)
         rows = self._cache.training.nonzero()[:, 0]
         shuffled = rows[torch.randperm(len(rows), generator=generator)]
-        for indices in shuffled.tensor_split(self.steps_per_epoch):
+        generator = torch.Generator().manual_seed(1000 * rank + epoch) if rank else generator
+        for whole in shuffled.tensor_split(self.steps_per_epoch):
+            # The batch is as large as one worker's would be, so that the same is learned.
+            places = torch.arange(rank, workers * math.ceil(len(whole) / workers), workers)
+            indices = whole[places % len(whole)]
             if depth <= share_of(len(backbone), FEW):
                 # Crops would mean running the frozen blocks again, at several times the cost.
                 activations = self._activations[indices]

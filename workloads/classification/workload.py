@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from workloads.base import (
     Foundation,
     GateData,
     Json,
+    Mapper,
     Outcome,
     Plan,
     Sample,
@@ -32,7 +34,7 @@ from workloads.classification.backbone import (
     BackboneSettings,
     fetch_backbone,
 )
-from workloads.classification.cache import TaskCache
+from workloads.classification.cache import TaskCache, extract
 from workloads.classification.data.sources import read_inputs, read_split
 from workloads.classification.demo import write_demo
 from workloads.classification.depths import check_depth, depth_of, searched_depths
@@ -72,11 +74,10 @@ class Classification:
     def survey(data: Any, advance: Advance) -> Survey:
         return survey(data, advance)
 
-    def cache(self, data: Any, folder: Path, advance: Advance) -> GateData:
+    def cache(self, data: Any, folder: Path, advance: Advance, mapper: Mapper) -> GateData:
         others = OtherForms(self.backbone, sum(1 for _ in read_split(data, "train")))
-        cache = TaskCache.write(
-            others.watch(training_samples(data)), folder, self.backbone, advance
-        )
+        extract_all = partial(mapper, lambda workload, batch: extract(workload.backbone, batch))
+        cache = TaskCache.write(others.watch(training_samples(data)), folder, extract_all, advance)
         return GateData(cache.gate_features, cache.labels, cache.folds, others.forms())
 
     def check(self, plan: Plan) -> None:

@@ -35,7 +35,7 @@ function verdict(record) {
   const { input, known, gate, version, nearest, ...own } = record;
   const { task, confidence, ...answer } = known ? own : (nearest ?? {});
   const said = Object.values(answer).filter((value) => typeof value === "string").join(", ");
-  const sure = confidence === undefined ? "" : `, ${percent(confidence)} sure`;
+  const sure = confidence === undefined ? "" : ` ${percent(confidence)} sure of the label.`;
   if (!known) {
     const guess = nearest ? `The nearest is ${said}, of the task ${task}.` : "There are no tasks yet.";
     return [make("h3", {}, "Unknown"), make("p", {}, guess)];
@@ -43,12 +43,16 @@ function verdict(record) {
   const bars = Object.entries(gate).sort((a, b) => b[1] - a[1]).map(([name, value]) =>
     make("div", { className: "gate" }, make("span", {}, name), make("progress", { value }), make("span", {}, percent(value))),
   );
-  return [make("h3", {}, said), make("p", {}, "Task ", make("b", {}, task), sure), ...bars];
+  return [make("h3", {}, said), make("p", {}, "Task ", make("b", {}, task), ".", sure), note("The gates' probabilities"), ...bars];
 }
 
 function addCard(file) {
   const picture = make("img", { src: URL.createObjectURL(file), alt: "" });
-  picture.onload = picture.onerror = () => URL.revokeObjectURL(picture.src);
+  picture.onload = () => URL.revokeObjectURL(picture.src);
+  picture.onerror = () => {
+    URL.revokeObjectURL(picture.src);
+    picture.style.visibility = "hidden";
+  };
   const body = make("div", {}, note(file.name), make("p", {}, "Waiting…"));
   $("answers").prepend(make("article", { className: "card answer" }, picture, body));
   $("answers").children[MAX_ANSWERS]?.remove();

@@ -7,6 +7,7 @@ import torch
 from orchestrator import ExpertGateError
 from orchestrator.gating.actors import NAMESPACE, GatePool
 from orchestrator.gating.shard import GateShard
+from orchestrator.gating.share import Share
 from orchestrator.runtime.cluster import connected
 from orchestrator.store.records import Version
 from orchestrator.store.store import Store
@@ -43,8 +44,9 @@ def test_evaluation_through_two_actors_matches_that_in_process(learned, data, cl
 def test_each_gate_is_in_exactly_one_actor(store):
     version, features = store.snapshot().version, class_means(store)
     pool = GatePool(store.root, 2)
-    shares = ray.get([a.total_errors.remote(version, features.numpy()) for a in pool.actors])
-    assert sorted(map(len, shares)) == [1, 2]
+    crew = pool.actors
+    held = [actor.load.remote(version, Share(name, tuple(crew))) for name, actor in crew.items()]
+    assert (len(held), sum(ray.get(held))) == (2, 3)
     expected = GateShard(store.root).total_errors(version, features)
     assert pool.total_errors(version, features) == pytest.approx(expected, rel=1e-4)
 
@@ -60,7 +62,7 @@ def test_actors_answer_for_exactly_the_version_named(store):
 def test_a_killed_actor_reloads_from_the_store(store):
     pool = GatePool(store.root, 2)
     before = winners(pool, store)
-    ray.kill(pool.actors[0], no_restart=False)
+    ray.kill(next(iter(pool.actors.values())))
     assert winners(pool, store) == before
 
 
@@ -78,3 +80,11 @@ def test_an_idle_actor_is_released_and_comes_back_when_wanted(learned_copy, clus
             assert time.monotonic() < deadline, "the actor was never released"
             time.sleep(0.2)
         assert winners(pool, store) == before
+
+
+def test_two_stores_on_one_cluster_have_actors_of_their_own(store, learned_copy):
+    (other := Store(learned_copy)).remove("shapes")
+    ours, theirs = GatePool(store.root, 1), GatePool(other.root, 1)
+    assert not ours.actors.keys() & theirs.actors.keys()
+    assert winners(theirs, other) == ["stripes", "digits"]
+    assert winners(ours, store) == ["shapes", "stripes", "digits"]

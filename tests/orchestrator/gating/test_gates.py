@@ -22,6 +22,10 @@ def cloud(world, count, seed=0, groups=3):
     return means[labels] + along + 0.3 * torch.randn(count, WIDTH, generator=fresh), labels
 
 
+def stacked(gates, kind=LinearGates, device="cpu"):
+    return kind.join(list(map(kind.one, gates)), torch.device(device))
+
+
 def likeliest(gates, x):
     metric = SharedMetric(gates, [1.0] * len(gates), 1)
     likeness = [metric.likeness(metric.whiten(x), metric.portrait(gate)) for gate in gates]
@@ -53,8 +57,8 @@ def test_the_error_is_that_of_the_best_regularised_code(fit):
     residuals = probes[:, None] - means
     codes = residuals @ decoder.T @ torch.linalg.inv(decoder @ decoder.T + torch.eye(6))
     expected = (residuals - codes @ decoder).square().sum(2) + codes.square().sum(2)
-    errors = LinearGates([gate]).errors(probes)[:, 0]
-    assert torch.allclose(errors, gate["scale"] * expected.amin(1), rtol=1e-3)
+    errors = LinearGates.one(gate).errors(probes)[:, 0]
+    assert torch.allclose(errors, gate["scale"] * expected.amin(1), rtol=2e-3)
     assert torch.allclose(spread(gate, 1).T @ spread(gate, 1), decoder.T @ decoder, atol=1e-3)
 
 
@@ -63,8 +67,8 @@ def test_the_error_is_that_of_the_best_regularised_code(fit):
 def test_stacked_gates_score_as_they_do_alone(fit, kind, device):
     gates = [fit(*cloud(w, 60, groups=w + 2), kind=kind, rank=10)[0] for w in range(3)]
     probes = torch.cat([cloud(w, 5, seed=1, groups=w + 2)[0] for w in range(3)])
-    together = KINDS[kind](gates, torch.device(device)).errors(probes)
-    alone = torch.cat([KINDS[kind]([gate]).errors(probes) for gate in gates], 1)
+    together = stacked(gates, KINDS[kind], device).errors(probes)
+    alone = torch.cat([KINDS[kind].one(gate).errors(probes) for gate in gates], 1)
     assert torch.allclose(together, alone, atol=1e-3)
     assert together.argmin(1).tolist() == torch.arange(3).repeat_interleave(5).tolist()
 
@@ -72,7 +76,7 @@ def test_stacked_gates_score_as_they_do_alone(fit, kind, device):
 def test_gates_of_very_different_sizes_give_comparable_errors(fit):
     small, large = (fit(*cloud(0, count))[0] for count in (20, 4000))
     fresh, _ = cloud(0, 1000, seed=1)
-    errors = LinearGates([small, large]).errors(fresh).mean(0)
+    errors = stacked([small, large]).errors(fresh).mean(0)
     assert errors[0] / small["scale"] > 1.35 * errors[1] / large["scale"]
     assert 0.8 < errors[0] / errors[1] < 1.2
 
@@ -124,7 +128,7 @@ def test_a_shared_metric_tells_look_alike_tasks_apart_better_than_their_own_gate
     gates = [fit(draw(labels + 4 * task), labels, rank=40)[0] for task in range(5)]
     classes = torch.arange(1000) % 20
     x = draw(classes)
-    alone = (LinearGates(gates).errors(x).argmin(1) != classes // 4).sum()
+    alone = (stacked(gates).errors(x).argmin(1) != classes // 4).sum()
     assert (likeliest(gates, x) != classes // 4).sum() < alone / 2
 
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from orchestrator import Ensemble, ExpertGateError
-from orchestrator.learning.scratch import cache_root
+from orchestrator.scratch import cache_root
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
 from tests.support import contents, glyphs, learn_here, shapes, stripes, write_folders

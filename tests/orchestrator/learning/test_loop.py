@@ -2,7 +2,9 @@ import pytest
 import torch
 
 from orchestrator import ExpertGateError
+from orchestrator.learning.checkpoints import Checkpoint
 from orchestrator.learning.loop import Loop
+from workloads.base import Plan
 
 
 class Slope(torch.nn.Module):
@@ -22,7 +24,7 @@ class Slope(torch.nn.Module):
     def parameter_groups(self):
         return [{"params": [self.weight], "lr": 0.1}]
 
-    def batches(self, epoch):
+    def batches(self, epoch, rank, workers):
         return iter(range(self.steps_per_epoch))
 
     def forward(self, batch):
@@ -49,3 +51,23 @@ def test_training_stops_early_when_it_does_not_better_its_start():
 def test_diverged_weights_are_never_returned():
     with pytest.raises(ExpertGateError, match="diverged"):
         Loop(lambda step: None).fit(Slope([1], scale=float("nan")))
+
+
+def test_a_run_that_is_cut_short_ends_as_it_would_have(tmp_path, monkeypatch):
+    def two_lessons(first, second, checkpoint=None):
+        lessons, loop = [Slope(first), Slope(second)], Loop(steps.append, checkpoint=checkpoint)
+        lessons[1].title = "climbing again"
+        return [(loop.fit(lesson), lesson.weight.item()) for lesson in lessons]
+
+    monkeypatch.setattr("orchestrator.learning.checkpoints.WORK_PER_SAVE", 0)
+    steps, first, second = [], [0, 0.2, 0.9, 0.5, 0.4], [0, 0.1, 0.2, 0.3, 0.4]
+    whole = two_lessons(first, second)
+    with pytest.raises(StopIteration):
+        two_lessons(first, second[:3], Checkpoint.of(tmp_path, "data", Plan()))
+    assert two_lessons([], second[3:], Checkpoint.of(tmp_path, "data", Plan())) == whole
+    assert steps[-1] == ("climbing again, resumed after epoch 2", 10, 10)
+
+    assert Checkpoint.of(tmp_path, "other data", Plan()).load() is None
+    assert Checkpoint.of(tmp_path, "data", Plan(depth=3)).load() is None
+    next(tmp_path.rglob("*.pt")).write_bytes(b"spoiled")
+    assert two_lessons(first, second, Checkpoint.of(tmp_path, "data", Plan())) == whole

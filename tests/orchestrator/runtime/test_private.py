@@ -12,10 +12,21 @@ from pathlib import Path
 
 import psutil
 import pytest
+import ray
 import requests
 
-from orchestrator.learning.scratch import cache_root
-from tests.support import EXPERTGATE, contents, encoded, glyphs, shapes, write_folders
+from orchestrator.runtime.cluster import connected
+from orchestrator.scratch import cache_root
+from tests.support import (
+    EXPERTGATE,
+    contents,
+    encoded,
+    eventually,
+    glyphs,
+    run,
+    shapes,
+    write_folders,
+)
 
 pytestmark = pytest.mark.ray
 
@@ -106,7 +117,7 @@ def test_ctrl_c_in_training_leaves_no_process_no_data_and_the_same_store(blank, 
         output, errors = learn.communicate(timeout=120)
         assert (learn.returncode, output, family()) == (130, "", []), errors
     assert all(line.startswith("digits: ") for line in errors.splitlines())
-    assert contents(blank) == before
+    assert {p: c for p, c in contents(blank).items() if p.parent.name != "checkpoints"} == before
     assert not list(cache_root().iterdir())
 
 
@@ -121,3 +132,29 @@ def test_ray_ends_even_when_the_command_is_killed(learned):
             assert time.monotonic() < deadline, f"still running: {family()}"
             time.sleep(0.2)
     assert set(Path("/tmp").glob("expertgate-*")) <= folders
+
+
+def test_a_killed_learn_resumes_when_it_is_run_again(blank, cluster, tmp_path):
+    folder = write_folders(tmp_path / "digits", glyphs("017", 40))
+    command = ["learn", folder, "--depth", 4, "--store", blank, "--address", cluster]
+    with started(*command) as (learn, _):
+        eventually(lambda: list(blank.glob("checkpoints/*.pt")), pause=0.05)
+        learn.kill()
+    again = run(*command)
+    assert again.returncode == 0, again.stderr
+    assert "fine-tuning 4 blocks, resumed after epoch" in again.stderr
+    assert not list(blank.glob("checkpoints/*"))
+
+
+def test_a_cancelled_search_frees_its_resources(blank, cluster, tmp_path):
+    def free():
+        return ray.available_resources().get("CPU", 0)
+
+    folder = write_folders(tmp_path / "digits", glyphs("017", 40))
+    command = ["learn", folder, "--tune", 8, "--store", blank, "--address", cluster]
+    with connected(cluster), started(*command) as (learn, _):
+        wait_for("searching", learn.stderr)
+        eventually(lambda: free() == 0)
+        os.killpg(learn.pid, signal.SIGINT)
+        assert learn.wait(120) == 130
+        eventually(lambda: free() == ray.cluster_resources()["CPU"])

@@ -5,7 +5,7 @@ from tests.support import file_of, glyphs, learn_here, shapes
 
 
 def answer(predictor, image):
-    [record] = predictor.stream([image], reject=False)
+    [record] = predictor.stream(predictor.workload.inputs(image), reject=False)
     return record["task"], record["label"]
 
 

@@ -76,10 +76,9 @@ def test_under_load_the_ensemble_changes_and_loses_a_gate_actor_with_no_wrong_an
     ):
         ensemble.learn({"letters": glyphs("KW", 15)}, depth=0)
         wait_for_the_latest()
-        ray.kill(GatePool(ensemble.path).actors[0], no_restart=False)
+        ray.kill(*GatePool(ensemble.path).actors.values())
         ensemble.remove("stripes")
         wait_for_the_latest()
-        ray.kill(GatePool(ensemble.path).actors[0], no_restart=True)
         ensemble.rollback(3)
         wait_for_the_latest()
         routed = sum(reply.ok for _, reply in replies)

@@ -1,10 +1,11 @@
 import pytest
 
 from orchestrator import ExpertGateError
+from orchestrator.runtime.nodes import Node
 from orchestrator.serving.settings import ServeSettings
 from orchestrator.serving.sizing import size
 
-CPU, GPUS = {"CPU": 8}, {"CPU": 8, "GPU": 2}
+CPU, GPUS = Node(8), Node(8, 2)
 
 
 def sized(nodes, **options):

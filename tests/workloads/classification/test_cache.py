@@ -8,6 +8,7 @@ from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
 from tests.support import shapes
 from workloads.base import VALIDATION_ONLY
+from workloads.batching import in_process
 from workloads.classification.cache import assign_folds
 
 IMAGES = st.lists(st.integers(0, 40), min_size=10)
@@ -41,7 +42,10 @@ def test_other_forms_match_their_samples_though_the_data_reshuffles(blank, tmp_p
 
     shuffler = random.Random(0)
     already_grey = [(image.convert("L"), label) for image, label in shapes(8)]
-    samples = load_workload(Store(blank)).cache(Reshuffling(already_grey), tmp_path, lambda _: None)
+    workload = load_workload(Store(blank))
+    samples = workload.cache(
+        Reshuffling(already_grey), tmp_path, lambda _: None, in_process(workload)
+    )
     grey = samples.forms[0]
     nearest = torch.cdist(grey.features, samples.features[torch.arange(16)]).argmin(1)
     assert nearest.tolist() == grey.rows.tolist() == list(range(16))

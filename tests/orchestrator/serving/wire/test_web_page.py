@@ -2,7 +2,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support import KEY, MARKUP, chromium, encoded, glyphs, shapes
+from tests.support import KEY, MARKUP, encoded, glyphs, program, shapes
 
 pytestmark = pytest.mark.ray
 
@@ -18,7 +18,10 @@ def page(url):
     """Signed in. It must ask nothing of any other site, and raise no error."""
     asked, errors = [], []
     expect.set_options(timeout=60_000)
-    with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium()) as browser:
+    with (
+        sync_playwright() as driver,
+        driver.chromium.launch(executable_path=program("chromium")) as browser,
+    ):
         page = browser.new_page()
         page.on("request", lambda request: asked.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))

@@ -1,11 +1,11 @@
 import subprocess
 import sys
 
-from orchestrator.learning.scratch import scratch_folder
+from orchestrator.scratch import scratch_folder
 
 DIE = """
 import os
-from orchestrator.learning.scratch import scratch_folder
+from orchestrator.scratch import scratch_folder
 with scratch_folder() as folder:
     (folder / "pixels").write_text("a user's image")
     print(folder, flush=True)

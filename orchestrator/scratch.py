@@ -1,4 +1,4 @@
-"""Disk space for one task's cache. It holds training data, so it must not outlast the learning."""
+"""Disk space for a cache or a download. It holds users' data, so it must not outlast its use."""
 
 import os
 import shutil
@@ -9,21 +9,31 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from orchestrator.store.places import is_remote, resolve
+
+VARIABLE = "EXPERTGATE_CACHE"
+
+
+def cache_bucket() -> str | None:
+    """The place for caches and checkpoints that every node can reach, if the user named one."""
+    return str(resolve(named)) if is_remote(named := os.environ.get(VARIABLE, "")) else None
+
 
 def cache_root() -> Path:
     # Not the temporary folder, which is often held in memory.
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("EXPERTGATE_CACHE") or home / "expertgate").expanduser().resolve()
+    named = None if cache_bucket() else os.environ.get(VARIABLE)
+    return Path(named or home / "expertgate").expanduser().resolve()
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
+def scratch_folder(prefix: str = "learn") -> Iterator[Path]:
     """A private, empty folder. Those that killed runs left behind are removed first."""
     root = cache_root()
     for lock in root.glob("learn-*.lock"):
         with suppress(Timeout, PermissionError), _owning(lock.with_suffix("")):
             pass
-    folder = root / f"learn-{uuid.uuid4().hex}"
+    folder = root / f"{prefix}-{uuid.uuid4().hex}"
     with _owning(folder, wait=True):
         folder.mkdir(mode=0o700)
         yield folder

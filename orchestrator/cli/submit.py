@@ -1,0 +1,35 @@
+"""Checks a command before it is sent to a cluster."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+from typing import Any
+
+from orchestrator.data import split_name
+from orchestrator.runtime.reach import SHARED
+from orchestrator.store.places import is_remote
+from workloads.errors import ExpertGateError
+
+PATHS = ("store", "data", "inputs", "output", "weights")
+PASSED_ON = ("EXPERTGATE_STORE",)
+
+
+def checked(commands: Any, arguments: Sequence[str]) -> dict[str, str]:
+    """Parse the arguments as the job will, and give the environment that it needs."""
+    name, command, rest = commands.command.resolve_command(commands, list(arguments))
+    if name in ("submit", "demo"):
+        raise ExpertGateError(f"`{name}` cannot be submitted. Run it on its own.")
+    for path in _paths(command.make_context(name, rest, commands).params):
+        if not (is_remote(path) or PurePosixPath(path).is_absolute()):
+            raise ExpertGateError(f"The cluster cannot see the relative path {path!r}. {SHARED}")
+    environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+    if is_remote(cache := os.environ.get("EXPERTGATE_CACHE", "")):
+        environment["EXPERTGATE_CACHE"] = cache
+    return environment
+
+
+def _paths(parameters: dict[str, Any]) -> Iterator[str]:
+    for name in PATHS:
+        given = parameters.get(name) or ()
+        for path in given if isinstance(given, list | tuple) else [given]:
+            yield split_name(str(path))[1] if name == "data" else str(path)

@@ -1,0 +1,27 @@
+"""Where files are kept: a folder, or a prefix in a bucket."""
+
+import os
+from pathlib import Path
+
+from workloads.errors import ExpertGateError
+
+Location = str | os.PathLike[str]
+"""As a user gives it."""
+Place = Path | str
+"""An absolute path, or a bucket's URL with no closing slash."""
+
+SCHEMES = ("s3://", "gs://")
+
+
+def is_remote(location: object) -> bool:
+    return isinstance(location, str) and "://" in location
+
+
+def resolve(location: Location) -> Place:
+    if not (isinstance(location, str) and is_remote(location)):
+        return Path(location).expanduser().resolve()
+    if not location.startswith(SCHEMES):
+        raise ExpertGateError(
+            f"{location} is neither a path nor a bucket. Give a path, or an s3:// or gs:// address."
+        )
+    return location.rstrip("/")
