@@ -13,7 +13,7 @@ applications:
     route_prefix: /
     import_path: orchestrator.serving.app:build
     args:  # docs/serving.md lists them all
-      store: /srv/ensemble  # an absolute path that every node can read
+      store: /srv/ensemble  # s3://..., gs://..., or an absolute path that every node can read
       replicas: 1
       cache_mb: 2048
       timeout: 60

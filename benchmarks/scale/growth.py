@@ -73,8 +73,9 @@ def _costs(store: Store, pool: GatePool, features: Tensor) -> Row:
     snapshot, follower = store.snapshot(), Store(store.root)
     loading = seconds(lambda: pool.load(snapshot.version))
     *_, last = snapshot.tasks.values()
-    for change in (partial(store.remove, last.name), partial(store.rollback, len(store.history()) + 1)):
-        change()
+    for _ in range(2):  # an actor holds two versions
+        store.rollback(snapshot.version.number)
+        store.remove(last.name)
         pool.load(follower.snapshot().version)
     version = store.commit(last).version
     update = seconds(lambda: pool.load(follower.snapshot().version))

@@ -62,7 +62,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def megabytes(title: str = "") -> int:
-    """Of this process and all that it started, or those with this title. Shared pages count once."""
+    """Of this process and all that it started, or of those with this title."""
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     named = (p for p in family if p.status() != "zombie" and title in " ".join(p.cmdline()))
     return sum(process.memory_full_info().pss for process in named) // 10**6

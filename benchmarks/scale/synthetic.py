@@ -31,7 +31,9 @@ class Synthesiser:
         for number in range(self._count, size):
             gate = self._store.put(serialise(self._near(self._gates[number % len(self._gates)])))
             like = self._heads[number % len(self._heads)]
-            self._store.commit(like.model_copy(update={"name": f"synthetic {number}", "gate": gate}))
+            self._store.commit(
+                like.model_copy(update={"name": f"synthetic {number}", "gate": gate})
+            )
         self._count = max(size, self._count)
 
     def _near(self, gate: Weights) -> Weights:

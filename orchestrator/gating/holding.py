@@ -11,8 +11,10 @@ from orchestrator.gating.routing import BEST_FEW, Score
 from orchestrator.gating.stack import GateStack
 from workloads.base import Weights
 
-SHORTLIST = 16
-"""Gates that are scored in full for each input."""
+SHORTLIST = 96
+"""The most gates that are scored in full for one input."""
+MARGIN = 1.35
+"""A gate is listed if it is among the best few, or within this factor of the least error."""
 NEAREST = 64
 """Gates that are scored in full for a whole set of inputs."""
 ROWS = 256
@@ -39,7 +41,7 @@ class Holding:
             return [[] for _ in features]
         errors = self._scan(features)
         if self.rough:
-            errors = self._refine(features, errors.topk(SHORTLIST, largest=False).indices)
+            errors = self._refine(features, _shortlists(errors))
         few = errors.topk(min(BEST_FEW, len(self.tasks)), largest=False)
         return [
             sorted(Score(error, self.tasks[gate]) for error, gate in zip(*row, strict=True))
@@ -62,7 +64,14 @@ class Holding:
     def _refine(self, features: Tensor, shortlists: Tensor) -> Tensor:
         """[batch, gates] errors, infinite but for the gates on each input's list."""
         errors = torch.full((len(features), len(self.tasks)), math.inf)
-        for gate in shortlists.unique().tolist():
-            rows = (shortlists == gate).nonzero()[:, 0]
+        for gate in shortlists.any(0).nonzero()[:, 0].tolist():
+            rows = shortlists[:, gate].nonzero()[:, 0]
             errors[rows, gate] = self.gates[gate].full.errors(features[rows])[:, 0]
         return errors
+
+
+def _shortlists(rough: Tensor) -> Tensor:
+    """[batch, gates] booleans."""
+    ranked = rough.topk(SHORTLIST, largest=False).values
+    limits = (MARGIN * ranked[:, 0]).clamp(ranked[:, BEST_FEW - 1], ranked[:, -1])
+    return rough <= limits[:, None]

@@ -39,12 +39,9 @@ class LinearGates(GateStack):
 
     @classmethod
     def rough(cls, gate: Weights) -> Self:
-        """Its main directions, with what the others usually reconstruct taken as read."""
+        """Only its main directions, in the faster precision."""
         dtype = best_dtype(torch.device("cpu"))
-        terms = _terms(gate, gate["encoder"][-ROUGH_RANK:].to(dtype), dtype)
-        kept = gate["encoder"][:-ROUGH_RANK].square().sum(1)  # s / (s + 1), for a variance s
-        terms["offsets"] -= (kept.square() / (1 - kept)).sum()
-        return cls(terms)
+        return cls(_terms(gate, gate["encoder"][-ROUGH_RANK:].to(dtype), dtype))
 
     def errors(self, features: Tensor) -> Tensor:
         terms = self._tensors

@@ -60,7 +60,11 @@ def _no_usage_module(jobs: bool) -> AbstractContextManager[object]:
     start = services.start_ray_process
 
     def without(command: list[str], kind: str, *rest: Any, **options: Any) -> Any:
-        only = ["--modules-to-load=JobHead,NodeHead,ServeHead,StateHead"] if kind == "dashboard" else []
+        only = (
+            ["--modules-to-load=JobHead,NodeHead,ServeHead,StateHead"]
+            if kind == "dashboard"
+            else []
+        )
         # The agent that runs jobs has a fixed port, which another Ray here may have taken.
         command = [re.sub(r"--listen-port=\d+", "--listen-port=0", part) for part in command]
         return start(command + only, kind, *rest, **options)

@@ -65,6 +65,8 @@ def test_a_branch_that_learns_nothing_is_dropped(blank):
     tried = []
 
     class Wiping:
+        agree = staticmethod(lambda choice: choice)
+
         def fit(self, lesson):
             branch = lesson.objective.branch
             tried.append(branch.depth)
