@@ -24,10 +24,10 @@ from workloads.batching import batched
 
 SIZES = (14, 100, 1000, 10_000)
 LONE_SIZES = (14, 28)
-ROUNDS = 4
+ROUNDS = 6
 IMAGES = 256
 PAGE = 32
-WARM_UP = 512
+WARM_UP = 1024
 
 
 def scale(bench: Bench, scratch: Path, new_task: Pairs) -> Tables:

@@ -52,7 +52,7 @@ class LinearArbiter(PaperArbiter):
         self._turn = threading.Condition()
         self._loaded: LRUCache[Any, Weights] = LRUCache(256)
         self._metrics: LRUCache[Any, SharedMetric] = LRUCache(32)
-        self._portraits: LRUCache[Any, Portrait] = LRUCache(256)
+        self._portraits: LRUCache[Any, Portrait] = LRUCache(1024)
 
     def rivals(self, scores: Sequence[Score]) -> list[str]:
         limit = scores[0].error * (1 + self._settings.wake_margin)
@@ -69,14 +69,15 @@ class LinearArbiter(PaperArbiter):
         best = scores[0].task
         metric = self._metric(best)
         white = metric.whiten(features[None])
+        portraits = {task: self._portrait(best, task) for task in confidences}
         against = {
             task: ERROR_WEIGHT * log_errors[task]
             - CONFIDENCE_WEIGHT * math.log(confidence)
-            - float(metric.likeness(white, self._portrait(best, task)))
+            - float(metric.likeness(white, portraits[task]))
             for task, confidence in confidences.items()
         }
         stake = sum(by_gates[task] for task in against)
-        shares = gate_probabilities(against, temperature * doubt(list(map(self._gate, against))))
+        shares = gate_probabilities(against, temperature * doubt(portraits.values()))
         return by_gates | {task: stake * share for task, share in shares.items()}
 
     def known(self, features: Tensor, task: str) -> list[bool]:

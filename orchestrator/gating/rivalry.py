@@ -1,14 +1,14 @@
 """What linear gates can tell about look-alike tasks from the statistics that they hold."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orchestrator.gating.linear import LinearGates, anchors, spread
+from orchestrator.gating.linear import LinearGates, spread
 from workloads.base import Weights
 from workloads.moments import whitening
 
@@ -38,6 +38,7 @@ class Portrait(NamedTuple):
     """[anchors, width] unit vectors."""
     centres: Tensor
     """[forms, width]: the mean of its groups' means, in each form that its inputs may take."""
+    samples: int
 
 
 class SharedMetric:
@@ -70,12 +71,14 @@ class SharedMetric:
 
     def portrait(self, gate: Weights) -> Portrait:
         """A form that makes the task a neighbour's twin is left to that neighbour."""
-        centres = self.whiten(gate["means"].mean(0) + gate["shifts"])
+        rows = torch.cat([gate["means"] - self._centre, gate["shifts"]]) @ self._whitening
+        means, shifts = rows.tensor_split([len(gate["means"])])
+        centres = means.mean(0) + shifts
         gaps = self._gaps(centres, self._originals)
         own = (gaps >= TWIN_GAP * gaps[0]).all(1)
         own[0] = True  # whatever rounding makes of a gap of nothing
-        directions = F.normalize(self.whiten(anchors(gate)), dim=1).unflatten(0, (len(own), -1))
-        return Portrait(directions[own].flatten(0, 1), centres[own])
+        directions = F.normalize((shifts[own, None] + means).flatten(0, 1), dim=1)
+        return Portrait(directions, centres[own], int(gate["samples"]))
 
     def likeness(self, white: Tensor, task: Portrait) -> Tensor:
         """[batch]: how like the task's nearest group each whitened input is, and like the whole."""
@@ -93,9 +96,9 @@ class SharedMetric:
         return distances
 
 
-def doubt(rivals: Sequence[Weights]) -> float:
+def doubt(rivals: Iterable[Portrait]) -> float:
     """A factor on the temperature. Means of few samples are off, and so near an input by chance."""
-    fewest = min(int(gate["samples"]) for gate in rivals)
+    fewest = min(rival.samples for rival in rivals)
     return math.cbrt(max(1, AMPLE_SAMPLES / fewest))
 
 

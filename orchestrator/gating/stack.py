@@ -31,8 +31,15 @@ class GateStack(ABC):
     def join(cls, stacks: Sequence["GateStack"], device: torch.device | None = None) -> Self:
         parts = [stack._tensors for stack in stacks]
         joined = {name: torch.cat([part[name] for part in parts]).to(device) for name in parts[0]}
-        # Half precision saves memory while a gate waits. A stack is there to be scored.
-        return cls({n: t.float() if t.dtype == torch.half else t for n, t in joined.items()})
+        for name, whole in joined.items():
+            if whole.dtype == torch.half:  # which only saves memory while a gate waits
+                joined[name] = whole.float()
+            elif whole.is_cpu:  # the parts become views of it, so that nothing is held twice
+                for part, view in zip(
+                    parts, whole.split([len(p[name]) for p in parts]), strict=True
+                ):
+                    part[name] = view
+        return cls(joined)
 
     @staticmethod
     @abstractmethod

@@ -14,7 +14,8 @@ from workloads.errors import ExpertGateError
 
 THREADS = 8
 PATIENCE = timedelta(seconds=20)
-REMEDY = "Check the bucket's name, and the keys, region and endpoint in the environment."
+BUCKET_REMEDY = "Check the bucket's name, and the keys, region and endpoint in the environment."
+FOLDER_REMEDY = "Check its permissions and its free space."
 
 
 class Bucket:
@@ -86,4 +87,5 @@ class Bucket:
             yield
         except BaseError as error:
             cause = str(error).partition("\n")[0].rpartition(" - ")[2][:200]
-            raise ExpertGateError(f"Cannot use {self.root} ({cause}). {REMEDY}") from None
+            remedy = FOLDER_REMEDY if isinstance(self.root, Path) else BUCKET_REMEDY
+            raise ExpertGateError(f"Cannot use {self.root} ({cause}). {remedy}") from None
