@@ -158,7 +158,7 @@ def test_two_jobs_land_and_their_answers_outlive_a_node(three, learned, data, pr
     with ensemble.serve(port=0, max_replicas=1, timeout=600) as url:
         before = answers()
         assert before == [(file.parents[2].name, file.parent.name) for file in files]
-        assert ray.available_resources()["GPU"] == pytest.approx(2 - 0.25 - 2 * 0.05)
+        eventually(lambda: ray.available_resources()["GPU"] == pytest.approx(2 - 0.25 - 2 * 0.05))
 
         [replica] = descendants("ServeReplica")
         doomed = next(

@@ -13,7 +13,8 @@ with scratch_folder() as folder:
 """
 
 
-def test_a_killed_runs_data_is_removed_and_a_live_runs_is_not():
+def test_a_killed_runs_data_is_removed_and_a_live_runs_is_not(tmp_path, monkeypatch):
+    monkeypatch.setenv("EXPERTGATE_CACHE", str(tmp_path))
     with scratch_folder() as live:
         dead = subprocess.check_output([sys.executable, "-c", DIE], text=True).strip()
         assert (live.parent / dead / "pixels").exists()

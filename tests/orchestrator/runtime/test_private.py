@@ -16,7 +16,6 @@ import ray
 import requests
 
 from orchestrator.runtime.cluster import connected
-from orchestrator.scratch import cache_root
 from tests.support import (
     EXPERTGATE,
     contents,
@@ -108,7 +107,9 @@ def test_serving_stays_on_loopback_calls_no_one_and_ends_when_told(learned):
 
 def test_ctrl_c_in_training_leaves_no_process_no_data_and_the_same_store(blank, tmp_path):
     folder, before = write_folders(tmp_path / "digits", glyphs("0123", 200)), contents(blank)
-    with started("learn", folder, "--depth", 9, "--store", blank) as (learn, family):
+    cache = tmp_path / "cache"
+    command = ["learn", folder, "--depth", 9, "--store", blank]
+    with started(*command, EXPERTGATE_CACHE=str(cache)) as (learn, family):
         wait_for("fine-tuning", learn.stderr)
         assert any("RayTrainWorker" in " ".join(process.cmdline()) for process in family())
         assert {host.is_loopback for host in hosts(family())} == {True}
@@ -118,7 +119,7 @@ def test_ctrl_c_in_training_leaves_no_process_no_data_and_the_same_store(blank, 
         assert (learn.returncode, output, family()) == (130, "", []), errors
     assert all(line.startswith("digits: ") for line in errors.splitlines())
     assert {p: c for p, c in contents(blank).items() if p.parent.name != "checkpoints"} == before
-    assert not list(cache_root().iterdir())
+    assert not list(cache.iterdir())
 
 
 def test_ray_ends_even_when_the_command_is_killed(learned):

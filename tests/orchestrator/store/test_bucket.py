@@ -38,7 +38,10 @@ def test_a_wrong_key_or_scheme_is_explained(prefix, monkeypatch):
         Store("https://example.com/store")
 
 
-def test_a_store_and_data_in_a_bucket_answer_as_they_do_on_a_disk(learned, data, prefix):
+def test_a_store_and_data_in_a_bucket_answer_as_they_do_on_a_disk(
+    learned, data, prefix, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("EXPERTGATE_CACHE", str(tmp_path))
     far, near = Ensemble.open(upload(learned, f"{prefix}/store")), Ensemble.open(learned)
     test = upload(data / "shapes/test", f"{prefix}/shapes/test")
     assert far.evaluate(f"{prefix}/shapes/") == near.evaluate(data / "shapes")
