@@ -26,6 +26,7 @@ MOST_THREADS = 8
 IDLE_SECONDS = 600
 TIMEOUT_SECONDS = 600
 RETRY_SECONDS = 0.5
+TRIES = 10
 
 _LOST = (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError)
 
@@ -104,16 +105,20 @@ class GatePool:
     def _scatter(self, method: str, version: Version, *arguments: Any) -> list[Any]:
         """Every actor's reply, or an error: nothing is decided from part of the gates."""
         deadline = time.monotonic() + TIMEOUT_SECONDS
+        failures = 0
         while True:
             try:
                 return _ask(self.actors, method, version, *arguments)
             except ray.exceptions.RayError as error:
-                if not isinstance(error, _LOST) or time.monotonic() > deadline:
+                # An actor that another job began has that job's environment. A new one has ours.
+                unset = isinstance(error, ray.exceptions.RuntimeEnvSetupError) and failures < TRIES
+                if not (unset or isinstance(error, _LOST)) or time.monotonic() > deadline:
                     raise_remote(
                         error,
                         "The gate actors did not answer",
                         "Check that every node is up and has Expert Gate installed.",
                     )
+            failures += 1
             time.sleep(RETRY_SECONDS)
             self.actors = self._find_or_start()
 

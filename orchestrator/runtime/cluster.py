@@ -59,15 +59,15 @@ def _stay_on_loopback(stack: ExitStack) -> None:
 @contextmanager
 def hushed() -> Iterator[None]:
     """Filters, since Ray's libraries set their own loggers' levels as they go."""
+
+    def nothing(record: logging.LogRecord) -> bool:  # a new one each time, so that blocks can nest
+        return False
+
     with ExitStack() as stack:
         # Notices from the raylet are printed to standard output whatever `log_to_driver` says.
         stack.enter_context(mock.patch.object(ray._private.worker, "_worker_logs_enabled", False))
         for logger in map(logging.getLogger, LOGGERS):
             for muted in (logger, *logger.handlers):
-                muted.addFilter(_nothing)
-                stack.callback(muted.removeFilter, _nothing)
+                muted.addFilter(nothing)
+                stack.callback(muted.removeFilter, nothing)
         yield
-
-
-def _nothing(record: logging.LogRecord) -> bool:
-    return False

@@ -54,7 +54,8 @@ class Job:
                 write(text)
 
         try:
-            asyncio.run(tail())
+            with hushed():
+                asyncio.run(tail())
             info = self._client.get_job_info(self.id)
         except (OSError, RuntimeError) as error:
             raise self._lost(first_line(error)) from None

@@ -1,5 +1,6 @@
 """Runs a function over batches of samples on the cluster, with Ray Data."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ import ray
 import ray.data
 from ray import cloudpickle
 
+from orchestrator.runtime.cluster import hushed
 from orchestrator.runtime.faults import raise_remote
 from orchestrator.runtime.workers import Workers
 from workloads.base import Sample
@@ -30,6 +32,7 @@ def spread(
     batches: Iterable[Sequence[Sample]],
 ) -> Iterator[T]:
     """`work(setup(), batch)` for each batch, in order. Only this process need see the data."""
+    os.environ.setdefault("RAY_DATA_USAGE_DISABLED", "1")  # or it polls for a Prometheus server
     parcels = (cloudpickle.dumps(list(map(_portable, batch))) for batch in batches)
     while blocks := _round(parcels):
         number = min(workers.number, len(blocks))
@@ -44,10 +47,11 @@ def spread(
                 num_gpus=workers.resources.get("GPU", 0),
             )
         try:
-            for row in results.iter_rows():
-                if isinstance(result := cloudpickle.loads(row["parcel"]), ExpertGateError):
-                    raise result
-                yield result
+            with hushed():  # again, since importing Ray Data gives its logger new handlers
+                for row in results.iter_rows():
+                    if isinstance(result := cloudpickle.loads(row["parcel"]), ExpertGateError):
+                        raise result
+                    yield result
         except ray.exceptions.RayError as error:
             raise_remote(error, "Ray Data failed", "Check that every node is up, and try again.")
 

@@ -24,7 +24,7 @@ class Workers(NamedTuple):
 
     def __str__(self) -> str:
         each = f"{_count(self.cpus, 'CPU')}{' and a GPU' if self.gpu else ''}"
-        return f"{_count(self.number, 'worker')} with {each}"
+        return f"{_count(self.number, 'worker')} with {each}{' each' if self.number > 1 else ''}"
 
     def settle_in(self) -> None:
         """Keep the calling worker to what it reserved."""
