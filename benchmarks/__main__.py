@@ -29,7 +29,6 @@ AsJson = Annotated[bool, Option("--json")]
 
 class Part(StrEnum):
     DOMAINS = "domains"
-    COST = "cost"
     CIFAR = "cifar"
     PAPER = "paper"
     TRANSFER = "transfer"
@@ -38,7 +37,6 @@ class Part(StrEnum):
 
 PARTS = {
     Part.DOMAINS: lifelong.domains,
-    Part.COST: lifelong.cost,
     Part.CIFAR: lifelong.cifar,
     Part.PAPER: paper.paper,
     Part.TRANSFER: transfer.transfer,

@@ -40,31 +40,28 @@ def cifar(data: Path, root: Path, progress: Progress) -> Tables:
     return _compare("CIFAR-100", cifar_tasks(data), root, progress)
 
 
-def cost(data: Path, root: Path, progress: Progress) -> Tables:
-    ensemble = Ensemble.create(root, image_size=IMAGE_SIZE, progress=progress)
-    return _timed("Cost", ensemble, image_tasks(data))
-
-
 def default_size(data: Path, root: Path, progress: Progress) -> Tables:
     stream = image_tasks(data, ["scenes", "birds", "flowers"])
-    return _timed("Default size", Ensemble.create(root, progress=progress), stream)
+    times = _learn(ensemble := Ensemble.create(root, progress=progress), stream)
+    metrics = ensemble.evaluate({name: task.test for name, task in stream.items()})
+    return {"Default size: each task": _each_task(ensemble, metrics), "Default size: time": [times]}
 
 
-def _timed(title: str, ensemble: Ensemble, stream: Stream) -> Tables:
-    """Ray's start is part of the cost; decoding is no part of the bare pass."""
-    bare = _bare_pass(_backbone(ensemble.path), stream)
+def _learn(ensemble: Ensemble, stream: Stream) -> Row:
+    """Ray's start is part of the cost. The bare pass, without decoding, is timed on both sides."""
+    backbone = _backbone(ensemble.path)
+    before = _bare_pass(backbone, stream)
     start = time.perf_counter()
     ensemble.learn({name: task.train for name, task in stream.items()})
     learning = time.perf_counter() - start
-    metrics = ensemble.evaluate({name: task.test for name, task in stream.items()})
-    times = {"learning, s": round(learning), "bare pass, s": round(bare), "ratio": learning / bare}
-    return {f"{title}: each task": _each_task(ensemble, metrics), f"{title}: time": [times]}
+    bare = (before + _bare_pass(backbone, stream)) / 2
+    return {"learning, s": round(learning), "bare pass, s": round(bare), "ratio": learning / bare}
 
 
 def _compare(title: str, stream: Stream, root: Path, progress: Progress) -> Tables:
     ensemble = Ensemble.create(root, image_size=IMAGE_SIZE, progress=progress)
-    ensemble.learn({name: task.train for name, task in stream.items()})
-    begin(progress, "evaluating each version")
+    times = _learn(ensemble, stream)
+    begin(progress, f"evaluating each version, after {times}")
     probes = Probes(root, stream)
     versions = probes.after_each_task()
     ours = [[task["accuracy"] for task in metrics["tasks"].values()] for metrics in versions]
@@ -77,6 +74,7 @@ def _compare(title: str, stream: Stream, root: Path, progress: Progress) -> Tabl
         ],
         f"{title}: each task": _each_task(ensemble, versions[-1]),
         f"{title}: calibration": probes.calibration(),
+        f"{title}: time": [times],
     }
 
 
