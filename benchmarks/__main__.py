@@ -14,6 +14,7 @@ from typer import Option
 from benchmarks.accuracy import lifelong, paper, transfer
 from benchmarks.accuracy.streams import image_tasks
 from benchmarks.scale import growth
+from benchmarks.scale.volume import volume as by_volume
 from benchmarks.speed import serving as http
 from benchmarks.speed import throughput as bulk
 from benchmarks.speed.bench import Bench
@@ -89,6 +90,14 @@ def scale(data: Data, store: Learned = None, as_json: AsJson = False) -> None:
         new_task = image_tasks(data, ["airliners"])["airliners"].train
         measure = partial(growth.scale, scratch=Path(scratch), new_task=new_task)
         _print(_timed(measure, data, store), as_json)
+
+
+@app.command()
+def volume(data: Data, as_json: AsJson = False) -> None:
+    """Time and peak memory of `learn` and `predict`, at 2,000 images and at 20,000."""
+    with tempfile.TemporaryDirectory() as scratch, Status() as status:
+        tables = by_volume(data, Path(scratch), status)
+    _print(tables, as_json)
 
 
 def _timed(measure: Callable[[Bench], Tables], data: Path, store: Path | None) -> Tables:

@@ -7,9 +7,8 @@ from itertools import chain
 from orchestrator.experts import Experts
 from orchestrator.gating.actors import GatePool
 from orchestrator.prediction import Predictor
-from orchestrator.runtime.nodes import attainable
 from orchestrator.runtime.spread import spread
-from orchestrator.runtime.workers import plan_workers
+from orchestrator.runtime.workers import Workers
 from orchestrator.store.places import Place
 from orchestrator.store.records import Version
 from orchestrator.store.store import Store
@@ -30,9 +29,8 @@ class Bulk:
     task: str | None
     reject: bool
 
-    def stream(self, samples: Iterable[Sample], workers: int, gpu: bool | None) -> Iterator[Json]:
-        planned = plan_workers(workers, gpu, attainable())
-        return chain.from_iterable(spread(planned, self._open, self._work, batched(samples, BATCH)))
+    def stream(self, samples: Iterable[Sample], workers: Workers) -> Iterator[Json]:
+        return chain.from_iterable(spread(workers, self._open, self._work, batched(samples, BATCH)))
 
     def _open(self) -> Predictor:
         store = Store(self.root)

@@ -1,6 +1,7 @@
 """Pairs each task's name with its data."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -60,12 +61,19 @@ def split_name(text: str) -> tuple[str | None, str]:
     return name, rest
 
 
+def is_named(text: str) -> bool:
+    """Whether it is no path but a name that a workload may know, such as `torchvision:MNIST`."""
+    return bool(re.fullmatch(r"\w+:[\w-]+", text)) and not Path(text).exists()
+
+
 def _name(item: Any) -> tuple[str, str]:
     if not isinstance(item, str | os.PathLike):
         raise ExpertGateError(f"A {type(item).__name__} has no name. Give it as {{name: data}}.")
     name, text = split_name(item) if isinstance(item, str) else (None, os.fspath(item))
     if name is not None:
         return name, text
+    if is_named(text):
+        return text.partition(":")[2], text
     path = Path(os.path.abspath(text))  # noqa: PTH100 (resolving would rename a linked folder)
     is_file = path.suffix[1:].isalpha() if is_remote(text) else path.is_file()
     return path.stem if is_file else path.name, text

@@ -1,37 +1,35 @@
-"""The Python API.
-
-torch and Ray take seconds to import, so each method imports only what it needs.
-"""
+"""The Python API. What needs torch or Ray is imported late, since those take seconds."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from orchestrator.data import concerning, name_tasks, spread
+from orchestrator.context import Context
+from orchestrator.data import name_tasks, spread
+from orchestrator.intake import learn_all
 from orchestrator.learning.options import LearnOptions
-from orchestrator.learning.replacement import Confirm, check_replacement
+from orchestrator.learning.replacement import Confirm
 from orchestrator.progress import Progress, begin, silent
 from orchestrator.runtime.reach import check_lasting
 from orchestrator.serving.settings import ServeSettings
 from orchestrator.staging import staged
-from orchestrator.store.places import Location, Place, resolve
+from orchestrator.store.check import check
+from orchestrator.store.garbage import collect
+from orchestrator.store.places import Location, Place
 from orchestrator.store.store import Store
-from workloads.base import Json, Plan, Survey, Workload
+from workloads.base import Json
 from workloads.errors import ExpertGateError
 from workloads.registry import DEFAULT_WORKLOAD, find_workload
 
 if TYPE_CHECKING:
     from orchestrator.evaluation.metrics import Evaluation
-    from orchestrator.experts import Experts
-    from orchestrator.gating.actors import GatePool
-    from orchestrator.gating.shard import GateShard
-    from orchestrator.prediction import Predictor
-    from orchestrator.store.records import Snapshot, Task
+
+Columns = Mapping[str, str] | None
+"""For a table: the column that plays each role, such as {"label": "species"}."""
 
 
 class Ensemble:
@@ -47,15 +45,7 @@ class Ensemble:
         progress: Progress = silent,
     ) -> None:
         """Touches nothing. If there is no store yet, `learn` creates one with the defaults."""
-        if gate_actors is not None and gate_actors < 1:
-            raise ExpertGateError(f"gate_actors is {gate_actors}. Give 1 or more.")
-        self._location = store
-        self._at = at
-        self._address = address or os.environ.get("RAY_ADDRESS") or None
-        self._gate_actors = gate_actors
-        self._progress = progress
-        self._pool: GatePool | None = None
-        self._last_predictor: Predictor | None = None
+        self._context = Context(store, at, address, gate_actors, progress)
 
     @classmethod
     def create(
@@ -70,7 +60,7 @@ class Ensemble:
     ) -> Self:
         """Create a store. The options are the workload's: `backbone`, `image_size`, `weights`."""
         ensemble = cls(store, address=address, gate_actors=gate_actors, progress=progress)
-        ensemble._found(workload, options)
+        ensemble._context.found(workload, options)
         return ensemble
 
     @classmethod
@@ -85,47 +75,62 @@ class Ensemble:
     ) -> Self:
         """Open a store that exists. It follows the latest version, unless held `at` one."""
         ensemble = cls(store, at=at, address=address, gate_actors=gate_actors, progress=progress)
-        ensemble._snapshot()
+        ensemble._context.store.check_kept(ensemble.version)
         return ensemble
 
     @property
     def path(self) -> Place:
         """The store's folder, or its URL."""
-        return self._store.root
+        return self._context.store.root
 
     @property
     def version(self) -> int:
-        return self._snapshot().version.number
+        return self._context.snapshot().version.number
 
     def describe(self) -> Json:
         """What the store fixed when it was created."""
-        manifest = self._store.manifest
+        manifest = self._context.store.manifest
         return {"store": str(self.path), "workload": manifest.workload, **manifest.settings}
 
     def tasks(self) -> list[Json]:
         """In the order in which they were learned."""
-        return [task.describe() for task in self._snapshot().tasks.values()]
+        return [task.describe() for task in self._context.snapshot().tasks.values()]
 
     def history(self) -> list[Json]:
-        """What made each version."""
-        changes = enumerate(self._store.history(), 1)
-        return [{"version": number, **change.describe()} for number, change in changes]
+        """What made each version, and whether `gc` has since taken files that it needs."""
+        store = self._context.store
+        return [
+            {"version": number, **change.describe(), "lost": number in store.log.lost}
+            for number, change in enumerate(store.history(), 1)
+        ]
 
     def remove(self, task: str) -> Json:
         """Take a task out of the ensemble. Gives the new entry of `history`."""
-        self._check_latest()
-        return self._entry(self._store.remove(task))
+        self._context.check_changeable()
+        made = self._context.store.remove(task).version
+        return self.history()[made.number - 1]
 
     def rollback(self, version: int) -> Json:
         """Make a new version that equals an old one. Gives the new entry of `history`."""
-        self._check_latest()
-        return self._entry(self._store.rollback(version))
+        self._context.check_changeable()
+        made = self._context.store.rollback(version).version
+        return self.history()[made.number - 1]
+
+    def check(self) -> Json:
+        """Read every file of every version that is left, and list the `faults`."""
+        begin(self._context.progress, "reading the store")
+        return check(Store(self._context.location))
+
+    def gc(self, *, keep: int = 1, confirm: Callable[[Json], bool] = lambda _: False) -> Json:
+        """Delete what the last `keep` versions do not need, if `confirm` agrees to the plan."""
+        self._context.check_changeable()
+        begin(self._context.progress, "reading the store")
+        return collect(self._context.store, keep, confirm)
 
     def learn(self, *data: Any, **options: Any) -> list[Json]:
         """Learn each as a task, in order: a path, "NAME=PATH", or {name: path or dataset}.
 
-        The options are `depth`, `parent`, `transfer`, `tune`, `workers`, `gpu`, `replace` and
-        `confirm`. Gives the new tasks.
+        The options are `confirm` and the fields of LearnOptions. Gives the new tasks.
         """
         return list(self.iter_learn(*data, **options))
 
@@ -133,35 +138,7 @@ class Ensemble:
         self, *data: Any, confirm: Confirm = lambda _: False, **options: Any
     ) -> Iterator[Json]:
         """`learn`, giving each task as it is committed. All data is checked before the first."""
-        named, chosen = name_tasks(data), LearnOptions.parse(options)
-        self._check_latest()
-        old: Mapping[str, Task] = {}
-        if exists := Store.exists(self._location):
-            old = (snapshot := self._snapshot()).tasks
-            for name in () if chosen.replace else named:
-                snapshot.check_free(name)
-        else:
-            Store.check_vacant(self._location)
-        chosen.check(old.keys() - named.keys())
-        with staged(self._progress) as staging:
-            named = {name: staging.local(source) for name, source in named.items()}
-            workload = self._store.manifest.workload if exists else DEFAULT_WORKLOAD
-            surveys = self._survey(named, workload)
-            for name in filter(old.__contains__, named):
-                check_replacement(old[name], surveys[name], confirm)
-            if not exists:
-                self._found(DEFAULT_WORKLOAD, {})
-            self._workload.check(Plan(depth=chosen.depth))
-
-            with self._on_ray() as gates:
-                from orchestrator.learning.job import learner_on_ray
-
-                learner = learner_on_ray(self._store, self._workload, gates, chosen, self._progress)
-                for name, source in named.items():
-                    with concerning(name):
-                        size = surveys[name].samples
-                        task = learner.learn(name, source, chosen, size, old.get(name))
-                    yield task.describe()
+        return learn_all(self._context, name_tasks(data), LearnOptions.parse(options), confirm)
 
     def predict(self, *inputs: Any, **options: Any) -> list[Json]:
         """A record for each input, in order. The options are those of `iter_predict`."""
@@ -172,48 +149,56 @@ class Ensemble:
         *inputs: Any,
         task: str | None = None,
         reject: bool = True,
+        columns: Columns = None,
         workers: int | None = None,
         gpu: bool | None = None,
     ) -> Iterator[Json]:
         """For more inputs than fit in memory. `task` skips the gates; `workers` share the work."""
+        context = self._context
+        snapshot = context.snapshot()
+        snapshot.check_not_empty()
         if task is not None:
-            self._snapshot().task(task)
-        if workers is not None and workers < 1:
-            raise ExpertGateError(f"workers is {workers}. Give 1 or more.")
-        on_ray = self._on_ray() if workers else nullcontext()
-        with on_ray, self._predictor() as predictor, staged(self._progress) as staging:
-            from orchestrator.prediction import read_inputs
+            snapshot.task(task)
+        from orchestrator.prediction import read_inputs
 
-            samples = read_inputs(predictor.workload, spread(inputs), staging.local)
-            records = predictor.stream(samples, task, reject)
-            if workers:
+        with ExitStack() as stack:
+            staging = stack.enter_context(staged(context.progress, columns))
+            kind = find_workload(context.store.manifest.workload)
+            samples = read_inputs(kind, spread(inputs), staging.local)
+            if workers is None:
+                records = stack.enter_context(context.predictor()).stream(samples, task, reject)
+            else:
                 from orchestrator.bulk import Bulk
 
-                bulk = Bulk(self.path, predictor.snapshot.version, self._gate_actors, task, reject)
-                records = bulk.stream(samples, workers, gpu)
-            advance = begin(self._progress, "predicting")
+                planned = stack.enter_context(context.room_for(workers, gpu))
+                stack.enter_context(context.gate_pool())
+                bulk = Bulk(self.path, snapshot.version, context.gate_actors, task, reject)
+                records = bulk.stream(samples, planned)
+            advance = begin(context.progress, "predicting")
             for record in records:
                 advance(1)
                 texts = {key: record[key] for key in ("input", "error") if key in record}
                 yield record | {key: staging.original(text) for key, text in texts.items()}
 
-    def evaluate(self, *data: Any) -> Json:
+    def evaluate(self, *data: Any, columns: Columns = None) -> Json:
         """Metrics on each task's test data, named as for `learn`, and their mean over tasks."""
-        return self._evaluate(data).metrics()
+        return self._evaluate(data, columns).metrics()
 
-    def report(self, *data: Any, output: str | os.PathLike[str] = "report.html") -> Path:
+    def report(
+        self, *data: Any, output: str | os.PathLike[str] = "report.html", columns: Columns = None
+    ) -> Path:
         """Write the ensemble's picture as HTML. Test data adds accuracy and routing to it."""
         check_lasting(path := Path(output))
         if path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir():
             raise ExpertGateError(
                 f"Cannot write a report to {path}. Give a FILE.html in a folder that exists."
             )
-        snapshot = self._snapshot()
+        snapshot = self._context.snapshot()
         snapshot.check_not_empty()
         from orchestrator.evaluation.report import render_report
 
         store = {"name": Path(self.path).name, **self.describe()}
-        evaluation = self._evaluate(data) if data else None
+        evaluation = self._evaluate(data, columns) if data else None
         path.write_text(render_report(store, snapshot, evaluation), "utf-8", "replace")
         return path
 
@@ -223,112 +208,28 @@ class Ensemble:
 
         The options are `replicas`, `max_replicas`, `gpus`, `cache_mb` and `timeout`.
         """
-        given = {"store": str(self.path), "at": self._at, "gate_actors": self._gate_actors}
+        context = self._context
+        given = {"store": str(self.path), "at": context.at, "gate_actors": context.gate_actors}
         settings = ServeSettings.parse(options | given)
         from orchestrator.serving.server import claimed_port, running
 
-        with claimed_port(host, port) as port, self._on_ray():
-            begin(self._progress, "starting Ray Serve")
+        with claimed_port(host, port) as port, context.gate_pool():
+            begin(context.progress, "starting Ray Serve")
             with running(settings, host, port) as url:
                 yield url
 
     @contextmanager
     def connect(self) -> Iterator[Self]:
         """Keep Ray up for a block of calls, all of which then route through the gate actors."""
-        with self._on_ray():
+        with self._context.gate_pool():
             yield self
 
-    @cached_property
-    def _store(self) -> Store:
-        return Store(self._location)
-
-    @cached_property
-    def _workload(self) -> Workload:
-        begin(self._progress, "loading the model")
-        from orchestrator.store.tensors import load_workload
-
-        return load_workload(self._store)
-
-    @cached_property
-    def _experts(self) -> Experts:
-        from orchestrator.experts import Experts
-
-        return Experts(self._store, self._workload)
-
-    @cached_property
-    def _local_gates(self) -> GateShard:
-        from orchestrator.gating.shard import GateShard
-
-        return GateShard(self.path)
-
-    def _snapshot(self) -> Snapshot:
-        return self._store.snapshot(self._at)
-
-    def _check_latest(self) -> None:
-        if self._at is not None:
-            raise ExpertGateError("An old version cannot change. Open the store without `at`.")
-        check_lasting(resolve(self._location))
-
-    def _entry(self, snapshot: Snapshot) -> Json:
-        return self.history()[snapshot.version.number - 1]
-
-    def _found(self, workload: str, options: Json) -> None:
-        check_lasting(resolve(self._location))
-        Store.check_vacant(self._location)
-        begin(self._progress, "creating the store")
-        from orchestrator.store.tensors import serialise
-
-        base = find_workload(workload).found(options)
-        self._store = Store.create(
-            self._location, workload, base.settings, serialise(base.weights), base.gates
-        )
-
-    def _evaluate(self, data: tuple[Any, ...]) -> Evaluation:
-        named = name_tasks(data)
+    def _evaluate(self, data: tuple[Any, ...], columns: Columns) -> Evaluation:
+        context, named = self._context, name_tasks(data)
         for name in named:
-            self._snapshot().task(name, "; name the data with NAME=PATH")
-        with self._predictor() as predictor, staged(self._progress) as staging:
+            context.snapshot().task(name, "; name the data with NAME=PATH")
+        with context.predictor() as predictor, staged(context.progress, columns) as staging:
             from orchestrator.evaluation.metrics import evaluate
 
-            named = {name: staging.local(source) for name, source in named.items()}
-            return evaluate(predictor, named, self._progress)
-
-    def _survey(self, named: dict[str, Any], workload: str) -> dict[str, Survey]:
-        survey, found = find_workload(workload).survey, {}
-        for name, source in named.items():
-            with concerning(name):
-                found[name] = survey(source, begin(self._progress, f"{name}: checking the data"))
-        return found
-
-    @contextmanager
-    def _on_ray(self) -> Iterator[GatePool]:
-        if self._pool is not None:
-            yield self._pool
-            return
-        begin(self._progress, "starting Ray" if self._address in (None, "local") else "joining Ray")
-        from orchestrator.gating.actors import GatePool
-        from orchestrator.runtime.cluster import connected
-        from orchestrator.sharing import check_shared
-
-        with connected(self._address):
-            try:
-                check_shared(self._store)
-                self._pool = GatePool(self.path, self._gate_actors)
-                yield self._pool
-            finally:
-                self._pool = None
-
-    @contextmanager
-    def _predictor(self) -> Iterator[Predictor]:
-        """With no cluster in play, the gates are scored in this process."""
-        snapshot = self._snapshot()
-        snapshot.check_not_empty()
-        on_ray = self._pool or self._address or self._gate_actors
-        with self._on_ray() if on_ray else nullcontext(self._local_gates) as gates:
-            from orchestrator.prediction import Predictor
-
-            # Kept between calls, since it holds the metrics that settle close routes.
-            kept = self._last_predictor
-            if not (kept and kept.gates is gates and kept.snapshot.version == snapshot.version):
-                kept = self._last_predictor = Predictor(snapshot, gates, self._experts)
-            yield kept
+            local = {name: staging.local(source) for name, source in named.items()}
+            return evaluate(predictor, local, context.progress)

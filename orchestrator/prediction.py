@@ -9,7 +9,7 @@ from orchestrator.gating.arbiter import ARBITERS
 from orchestrator.gating.routing import Gates
 from orchestrator.hearing import Decision, Hearing
 from orchestrator.store.records import Snapshot
-from workloads.base import Encoding, Expert, Json, Sample, Workload
+from workloads.base import Data, Encoding, Expert, Json, Sample, Workload
 from workloads.batching import batched
 from workloads.errors import ExpertGateError
 
@@ -79,7 +79,7 @@ class Predictor:
 
 
 def read_inputs(
-    workload: Workload, sources: Iterable[Any], local: Callable[[Any], Any] = lambda source: source
+    workload: type[Workload], sources: Iterable[Any], local: Callable[[Any], Data]
 ) -> Iterator[Sample]:
     """A source that cannot be read counts as one input, which fails."""
     for source in sources:

@@ -1,30 +1,46 @@
-"""Brings data that is in a bucket onto this machine's disk, for the length of a command."""
+"""Brings data that is in a bucket or a zip onto this machine's disk, for one command."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from orchestrator.archives import unpack
 from orchestrator.progress import Progress, begin
 from orchestrator.scratch import scratch_folder
 from orchestrator.store.bucket import Bucket
 from orchestrator.store.places import is_remote, resolve
+from workloads.base import Data
 from workloads.errors import ExpertGateError
 
 
 class Staging:
-    """Workloads read only paths, so every layout that works on a disk works in a bucket."""
+    """Workloads read only paths, so every layout that works on a disk works in those too."""
 
-    def __init__(self, cleanup: ExitStack, progress: Progress) -> None:
-        self._cleanup, self._progress = cleanup, progress
+    def __init__(self, cleanup: ExitStack, progress: Progress, columns: Mapping[str, str]) -> None:
+        self._cleanup, self._progress, self._columns = cleanup, progress, columns
         self._origins: dict[str, str] = {}
 
-    def local(self, data: Any) -> Any:
-        """A copy's path, if it is a bucket's URL; else, the data itself."""
-        if not is_remote(data):
-            return data
-        begin(self._progress, f"downloading {data}")
-        scheme, _, rest = str(resolve(data)).partition("://")
+    def local(self, source: Any, skip_unreadable: bool = False) -> Data:
+        if is_remote(source):
+            source = self._download(source)
+        if isinstance(source, str | PathLike):
+            path = Path(source).expanduser()
+            source = (
+                self._unpack(path) if path.suffix.lower() == ".zip" and path.is_file() else source
+            )
+        return Data(source, self._columns, skip_unreadable)
+
+    def original(self, text: str) -> str:
+        """The text, with each copy called by the name that the user knows."""
+        for copy, origin in reversed(self._origins.items()):
+            text = text.replace(copy, origin)
+        return text
+
+    def _download(self, url: str) -> Path:
+        begin(self._progress, f"downloading {url}")
+        scheme, _, rest = str(resolve(url)).partition("://")
         name, _, key = rest.partition("/")
         bucket, folder = Bucket(f"{scheme}://{name}"), self._cleanup.enter_context(scratch_folder())
         self._origins[f"{folder}/"] = f"{scheme}://"
@@ -35,19 +51,19 @@ class Staging:
         with suppress(FileNotFoundError):
             bucket.download(files)
             return folder / name / key
-        raise ExpertGateError(f"{data} does not exist. Check the address.")
+        raise ExpertGateError(f"{url} does not exist. Check the address.")
 
-    def original(self, text: str) -> str:
-        """The text, with each copy called by its URL."""
-        for copy, origin in self._origins.items():
-            text = text.replace(copy, origin)
-        return text
+    def _unpack(self, path: Path) -> Path:
+        begin(self._progress, f"unpacking {self.original(str(path))}")
+        folder = self._cleanup.enter_context(scratch_folder())
+        self._origins[str(folder)] = str(path)
+        return unpack(path, folder)
 
 
 @contextmanager
-def staged(progress: Progress) -> Iterator[Staging]:
+def staged(progress: Progress, columns: Mapping[str, str] | None = None) -> Iterator[Staging]:
     with ExitStack() as cleanup:
-        staging = Staging(cleanup, progress)
+        staging = Staging(cleanup, progress, columns or {})
         try:
             yield staging
         except ExpertGateError as error:

@@ -24,6 +24,7 @@ from orchestrator.learning.options import LearnOptions
 from orchestrator.store.bucket import Bucket
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
+from workloads.base import Data
 from workloads.classification.demo import draw_glyph, draw_shape
 
 EXPERTGATE = str(Path(sys.executable).with_name("expertgate"))
@@ -82,8 +83,9 @@ def learn_here(root, name, data, **options):
         return plan, workload.train(folder, plan, Loop(progress))
 
     learner = Learner(store, workload, GateShard(store.root), train)
+    given = data if isinstance(data, Data) else Data(data)
     replacing = store.snapshot().tasks.get(name) if options.get("replace") else None
-    return learner.learn(name, data, LearnOptions(**options), replacing=replacing)
+    return learner.learn(name, given, LearnOptions(**options), replacing=replacing)
 
 
 def run(*arguments, **options):
@@ -118,11 +120,15 @@ def scrape(url):
     return found
 
 
-def program(name):
-    if not (path := shutil.which(name)):
+def installed(found, name):
+    if not found:
         assert not os.environ.get("CI"), f"CI must install {name}"
         pytest.skip(f"{name} is not installed; see docs/development.md")
-    return path
+    return found
+
+
+def program(name):
+    return installed(shutil.which(name), name)
 
 
 def upload(folder, url):

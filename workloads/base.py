@@ -39,6 +39,18 @@ class Foundation:
 
 
 @dataclass(frozen=True)
+class Data:
+    """One thing that a user gave, and how to read it."""
+
+    source: Any
+    """A local path, bytes from an HTTP body, or any object from Python."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """For a table: the column that plays each role, where the user has said."""
+    skip_unreadable: bool = False
+    """Whether to learn without the samples that cannot be read."""
+
+
+@dataclass(frozen=True)
 class Sample:
     """One input, not yet read."""
 
@@ -71,6 +83,8 @@ class Survey:
     samples: int
     classes: frozenset[str] = frozenset()
     """If it has any. An expert's details list its own under the same name."""
+    skipped: Sequence[str] = ()
+    """Each sample that is left out, with the cause."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +119,8 @@ class GateData:
     """[samples] integers from 0, or VALIDATION_ONLY. Folds are held out in turn."""
     forms: Sequence[Form] = ()
     """As many for every task."""
+    notes: Sequence[str] = ()
+    """Whatever is amiss in the data, in whole sentences for the user."""
 
 
 def validation_mask(folds: Tensor) -> Tensor:
@@ -269,10 +285,10 @@ class Workload(Protocol):
         """Write a few small tasks into an empty folder."""
 
     @staticmethod
-    def survey(data: Any, advance: Advance) -> Survey:
+    def survey(data: Data, advance: Advance) -> Survey:
         """Read a task's training data through, or say why it is unfit."""
 
-    def cache(self, data: Any, folder: Path, advance: Advance, mapper: Mapper) -> GateData:
+    def cache(self, data: Data, folder: Path, advance: Advance, mapper: Mapper) -> GateData:
         """Put all that `train` needs into an empty folder."""
 
     def check(self, plan: Plan) -> None:
@@ -283,10 +299,11 @@ class Workload(Protocol):
 
     def choices(self, parent: SavedExpert | None) -> Choices: ...
 
-    def inputs(self, source: Any) -> Iterator[Sample]:
-        """The inputs in one thing that a user gave to `predict`; bytes for an HTTP body."""
+    @staticmethod
+    def inputs(data: Data) -> Iterator[Sample]:
+        """The inputs in one thing that a user gave to `predict`."""
 
-    def tests(self, data: Any, details: Json) -> Iterator[Sample]:
+    def tests(self, data: Data, details: Json) -> Iterator[Sample]:
         """The test samples of the task that has these details."""
 
     def prepare(self, loaded: Any) -> Any:

@@ -18,7 +18,7 @@ from orchestrator.store.tensors import load_weights
 from workloads.base import Json
 from workloads.batching import batched
 from workloads.classification.backbone import Backbone, BackboneSettings
-from workloads.classification.images import to_pixels
+from workloads.reading.images import to_pixels
 
 IMAGE_SIZE = 112
 COLOUR_PHOTOS = ["aircraft", "airliners", "birds", "cars", "flowers", "groceries", "landscapes"]

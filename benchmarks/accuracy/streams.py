@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from workloads.base import Data
 from workloads.classification.backbone import Backbone
 from workloads.classification.cache import TaskCache, extract
-from workloads.classification.data.files import Split
 from workloads.classification.data.sources import read_split
 from workloads.classification.survey import training_samples
+from workloads.reading.files import Split
 
 Pairs = list[tuple[bytes, str]]
 
@@ -51,10 +52,10 @@ def cifar_tasks(data: Path) -> Stream:
 
 
 def _pairs(path: Path, split: Split) -> Pairs:
-    return [(sample.load(), sample.truth) for sample in read_split(path, split)]
+    return [(sample.load(), sample.truth) for sample in read_split(Data(path), split)]
 
 
 def cached(pairs: Pairs, folder: Path, backbone: Backbone) -> TaskCache:
     folder.mkdir(parents=True, exist_ok=True)
     extract_all = partial(map, partial(extract, backbone))
-    return TaskCache.write(training_samples(pairs), folder, extract_all, lambda _: None)
+    return TaskCache.write(training_samples(Data(pairs)), folder, extract_all, lambda _: None)

@@ -13,7 +13,7 @@ from orchestrator.gating.linear import LinearGates
 from orchestrator.gating.routing import relatedness
 from orchestrator.learning.loop import Loop
 from orchestrator.progress import Progress, begin, silent
-from workloads.base import Plan, SavedExpert, validation_mask
+from workloads.base import Data, Plan, SavedExpert, validation_mask
 from workloads.batching import batched, in_process
 from workloads.classification.workload import Classification
 from workloads.settings import Transfer
@@ -52,7 +52,7 @@ def transfer(data: Path, root: Path, progress: Progress) -> Tables:
         begin(progress, f"{task} with no parent")
         (root / task).mkdir(parents=True)
         samples[task] = workload.cache(
-            stream[task].train, root / task, lambda _: None, in_process(workload)
+            Data(stream[task].train), root / task, lambda _: None, in_process(workload)
         )
         alone[task] = train(task, Plan())
     gates = {task: LinearGates.fit(samples[task], base.gates) for task in stream}

@@ -21,8 +21,8 @@ CALLS = 9
 
 
 class OneGate:
-    def __init__(self, root: Place, digest: str) -> None:
-        self._gate = LinearGates.join([LinearGates.one(load_weights(Store(root), digest))])
+    def __init__(self, root: Place, file: str) -> None:
+        self._gate = LinearGates.join([LinearGates.one(load_weights(Store(root), file))])
 
     def errors(self, features: Any) -> list[float]:
         return self._gate.errors(torch.tensor(features))[:, 0].tolist()

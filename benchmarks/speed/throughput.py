@@ -14,7 +14,7 @@ from benchmarks.tables import Tables
 from orchestrator import Ensemble
 from orchestrator.progress import begin
 from workloads.batching import batched
-from workloads.classification.images import to_pixels
+from workloads.reading.images import to_pixels
 
 ROUNDS = 5
 IMAGES = 512

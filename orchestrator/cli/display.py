@@ -6,10 +6,11 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 from typing import Any
 
 import typer
-from rich import box
+from rich import box, filesize
 from rich.console import Console
 from rich.table import Table
 
@@ -24,9 +25,9 @@ def json(result: Any) -> None:
 
 
 def fail(message: str) -> None:
-    print("Error:", *map(_plain, message.splitlines()[:1]), file=sys.stderr)
+    print("Error:", *map(plain, message.splitlines()[:1]), file=sys.stderr)
     for line in message.splitlines()[1:]:
-        print(" ", _plain(line), file=sys.stderr)
+        print(" ", plain(line), file=sys.stderr)
 
 
 def failed_input(record: Json) -> None:
@@ -49,12 +50,15 @@ def learned(task: Json) -> None:
 
 
 def warnings(task: Json) -> None:
+    for fault in task.get("skipped", ()):
+        _tell(f"Warning: skipped {fault}")
+    for note in task["notes"]:
+        _tell(f"Warning: {task['name']}: {note}")
     for old, share in task["takes_from"].items():
-        message = (
+        _tell(
             f"Warning: {task['name']} is likely to take about {share:.0%} of the inputs of {old}. "
             "Measure it with `evaluate`. Callers that know the task can name it with --task."
         )
-        print(_plain(message), file=sys.stderr)
 
 
 def prediction(record: Json) -> None:
@@ -97,12 +101,51 @@ def changed(entry: Json) -> None:
 
 def _change(entry: Json) -> str:
     subject = ", ".join(entry["tasks"]) if entry["to"] is None else f"to version {entry['to']}"
-    return f"{entry['action']} {subject}"
+    return f"{entry['action']} {subject}".strip() + (" (lost to gc)" if entry["lost"] else "")
+
+
+def checked(found: Json) -> None:
+    for fault in found["faults"]:
+        owner = f", of the task {fault['task']}," if fault["task"] else ""
+        harm = "The latest version needs it." if fault["current"] else "Only old versions need it."
+        _say(f"{fault['file']}{owner} {fault['fault']}. {harm}")
+    if found["faults"]:
+        _say("Restore each from a copy. Failing that, `remove` the task, and then run `gc`.")
+    else:
+        _say(f"The log up to version {found['version']} and all {found['files']} files are sound.")
+
+
+def doomed(plan: Json) -> None:
+    _tell(f"This will delete {_amount(plan)}.")
+    if plan["versions"]:
+        _tell(f"Tasks that lose files, as removed or replaced: {', '.join(plan['tasks'])}.")
+        _tell(f"Versions that can then be neither used nor restored: {_runs(plan['versions'])}.")
+
+
+def collected(outcome: Json) -> None:
+    if outcome["deleted"]:
+        _say(f"Deleted {_amount(outcome)}.")
+    elif not outcome["files"]:
+        _say("There is nothing to delete.")
+    if outcome["spared"]:
+        _say(f"Files left for a day, since a running `learn` may own them: {outcome['spared']}.")
+
+
+def _amount(plan: Json) -> str:
+    count = len(plan["files"])
+    return f"{count} file{'s' * (count != 1)}, {filesize.decimal(plan['bytes'])}"
+
+
+def _runs(numbers: list[int]) -> str:
+    """Such as "1 to 3, 7"."""
+    groups = groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = ([number for _, number in group] for _, group in groups)
+    return ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
 def confirm(consequence: str) -> bool:
     """A script cannot be asked, so it has not agreed."""
-    return sys.stdin.isatty() and typer.confirm(f"{_plain(consequence)} Go on?", err=True)
+    return sys.stdin.isatty() and typer.confirm(f"{plain(consequence)} Go on?", err=True)
 
 
 def reported(files: Json) -> None:
@@ -120,7 +163,7 @@ def health(state: Json) -> None:
     message = f"Serving version {state['version']}."
     if state["stale"]:
         message = f"Warning: still serving version {state['version']}. {state['problem']}"
-    print(_plain(message), file=sys.stderr)
+    _tell(message)
 
 
 def _demo_answer(record: Json) -> None:
@@ -151,7 +194,7 @@ DEMO_STAGES: dict[str, Callable[[Json], None]] = {
 def _table(headers: list[str], rows: Iterable[Sequence[str]], last: Sequence[str] = ()) -> None:
     table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for row in rows:
-        table.add_row(*map(_plain, row))
+        table.add_row(*map(plain, row))
     if last:
         table.add_row(*last, style="bold")
     # Wide enough for any row: a name that is cut short cannot be copied.
@@ -165,15 +208,19 @@ def _cell(value: Any) -> str:
 
 
 def _say(line: str) -> None:
-    print(_plain(line), flush=True)
+    print(plain(line), flush=True)
+
+
+def _tell(line: str) -> None:
+    print(plain(line), file=sys.stderr)
 
 
 def _explain(text: str) -> None:
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-    print(textwrap.indent(textwrap.fill(_plain(text), width - 2), "  "), flush=True)
+    print(textwrap.indent(textwrap.fill(plain(text), width - 2), "  "), flush=True)
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """Names come from users' files, and must not be able to steer the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 

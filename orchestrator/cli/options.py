@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 DEFAULT_STORE = "ensemble"
 
@@ -29,6 +29,18 @@ Gpu = Annotated[
     bool | None, Option(help="Give each worker a GPU. Default: if the cluster has any.")
 ]
 At = Annotated[int | None, Option(min=0, metavar="N", help="Use this version of the store.")]
+Yes = Annotated[bool, Option("--yes", help="Do not ask before anything is lost.")]
+Columns = Annotated[
+    list[str] | None,
+    Option("--column", metavar="ROLE=NAME", help="A table's column, as in label=species."),
+]
 Data = Annotated[
     list[str], Argument(help="For each task, a path whose last part names it, or NAME=PATH.")
 ]
+
+
+def roles(columns: list[str] | None) -> dict[str, str]:
+    pairs = [text.partition("=") for text in columns or ()]
+    if not all(map(all, pairs)):
+        raise BadParameter("Write ROLE=NAME, such as label=species.", param_hint="--column")
+    return {role.strip().lower(): name for role, _, name in pairs}

@@ -8,6 +8,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from orchestrator.cli.display import plain
 from orchestrator.progress import Step
 
 LOG_SECONDS = 15
@@ -46,17 +47,16 @@ class Status:
     def __call__(self, step: Step) -> None:
         count = f"{step.done}/{step.total}" if step.total else str(step.done or "")
         fresh, self._activity = step.activity != self._activity, step.activity
+        activity = plain(step.activity)
         if not self._bar.disable:
             if fresh:
                 self._clear()
-                self._bar.add_task(step.activity, total=step.total, count=count)
+                self._bar.add_task(activity, total=step.total, count=count)
             for task in self._bar.task_ids:
                 self._bar.update(task, completed=step.done, count=count)
         elif fresh or time.monotonic() > self._logged + LOG_SECONDS:
             self._logged = time.monotonic()
-            self._console.out(
-                f"{step.activity} {count if step.done else ''}".strip(), highlight=False
-            )
+            self._console.out(f"{activity} {count if step.done else ''}".strip(), highlight=False)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-from orchestrator.data import split_name
+from orchestrator.data import is_named, split_name
 from orchestrator.runtime.reach import SHARED
 from orchestrator.store.places import is_remote
 from workloads.errors import ExpertGateError
@@ -20,7 +20,7 @@ def checked(commands: Any, arguments: Sequence[str]) -> dict[str, str]:
     if name in ("submit", "demo"):
         raise ExpertGateError(f"`{name}` cannot be submitted. Run it on its own.")
     for path in _paths(command.make_context(name, rest, commands).params):
-        if not (is_remote(path) or PurePosixPath(path).is_absolute()):
+        if not (is_remote(path) or is_named(path) or PurePosixPath(path).is_absolute()):
             raise ExpertGateError(f"The cluster cannot see the relative path {path!r}. {SHARED}")
     environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
     if is_remote(cache := os.environ.get("EXPERTGATE_CACHE", "")):

@@ -9,7 +9,7 @@ import torch
 from orchestrator.data import concerning
 from orchestrator.prediction import Predictor
 from orchestrator.progress import Progress, begin
-from workloads.base import Encoding, Json, Outcome, Sample
+from workloads.base import Data, Encoding, Json, Outcome, Sample
 from workloads.batching import batched
 from workloads.errors import ExpertGateError
 
@@ -62,7 +62,7 @@ class Evaluation:
         return {key: total / self._routes[task].total() for key, total in totals.items()}
 
 
-def evaluate(predictor: Predictor, data: Mapping[str, Any], progress: Progress) -> Evaluation:
+def evaluate(predictor: Predictor, data: Mapping[str, Data], progress: Progress) -> Evaluation:
     evaluation, workload = Evaluation(), predictor.workload
     for task, source in data.items():
         advance = begin(progress, f"{task}: evaluating")

@@ -52,20 +52,20 @@ class GateShard:
         tasks = self._snapshot(version).tasks
         mine = {name: task.gate for name, task in tasks.items() if share.includes(name)}
         kind = KINDS[self._store.manifest.gates.kind]
-        gates = {digest: self._gates.get(digest) for digest in mine.values()}
-        absent = [digest for digest, gate in gates.items() if gate is None]
-        for digest, file in zip(absent, self._store.get_all(absent), strict=True):
-            gates[digest] = self._gates[digest] = Gate(kind, safetensors.torch.load(file))
+        gates = {file: self._gates.get(file) for file in mine.values()}
+        absent = [file for file, gate in gates.items() if gate is None]
+        for file, content in zip(absent, self._store.get_all(absent), strict=True):
+            gates[file] = self._gates[file] = Gate(kind, safetensors.torch.load(content))
 
         rough = self._device.type == "cpu" and len(mine) > FULL_SCAN
         pages = [self._page(kind, page, rough) for page in _paginate(list(mine.values()))]
-        return Holding(list(mine), [self._gates[digest] for digest in mine.values()], pages, rough)
+        return Holding(list(mine), [self._gates[file] for file in mine.values()], pages, rough)
 
-    def _page(self, kind: type[GateStack], digests: tuple[str, ...], rough: bool) -> GateStack:
-        if (page := self._pages.get((digests, rough))) is None:
-            gates = [self._gates[digest] for digest in digests]
+    def _page(self, kind: type[GateStack], files: tuple[str, ...], rough: bool) -> GateStack:
+        if (page := self._pages.get((files, rough))) is None:
+            gates = [self._gates[file] for file in files]
             page = kind.join([gate.rough if rough else gate.full for gate in gates], self._device)
-            self._pages[digests, rough] = page
+            self._pages[files, rough] = page
         return page
 
     def _snapshot(self, version: Version) -> Snapshot:
@@ -81,10 +81,10 @@ class GateShard:
         return snapshot
 
 
-def _paginate(digests: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    """A gate's own digest says whether it ends a page, so a change alters only its page."""
+def _paginate(files: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    """A gate's own checksum says whether it ends a page, so a change alters only its page."""
     start = 0
-    for end, digest in enumerate(digests, 1):
-        if int(digest[:4], 16) % PAGE == 0 or end == len(digests):
-            yield tuple(digests[start:end])
+    for end, file in enumerate(files, 1):
+        if int(file[:4], 16) % PAGE == 0 or end == len(files):
+            yield tuple(files[start:end])
             start = end

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from orchestrator.gating.gate import KINDS
 from orchestrator.gating.rivalry import share_taken
@@ -17,7 +16,7 @@ from orchestrator.scratch import scratch_folder
 from orchestrator.store.records import Snapshot, Task
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert, load_weights, serialise
-from workloads.base import GateData, Mapper, Plan, Trained, Weights, Workload, validation_mask
+from workloads.base import Data, GateData, Mapper, Plan, Trained, Weights, Workload, validation_mask
 from workloads.batching import in_process
 from workloads.settings import Transfer
 
@@ -44,13 +43,13 @@ class Learner:
     def learn(
         self,
         name: str,
-        data: Any,
+        data: Data,
         options: LearnOptions,
         size: int | None = None,
         replacing: Task | None = None,
     ) -> Task:
         """Of the old tasks, this reads only their gates and one expert."""
-        old, settings = self.store.snapshot().without(name), self.store.manifest.gates
+        settings = self.store.manifest.gates
 
         def progress(step: Step) -> None:
             self.progress(step._replace(activity=f"{name}: {step.activity}"))
@@ -64,24 +63,28 @@ class Learner:
             begin(progress, "fitting the gate")
             gate, own_error = KINDS[settings.kind].fit(samples, settings)
 
+            # The old tasks are read all at once, since `gc` may take any of them during training.
+            old = self.store.snapshot().without(name)
             related = self._relatedness(old, samples, own_error, options.parent)
+            relatives = dict(islice(related.items(), RELATIVES))
+            takes_from = self._takes_from(old, relatives, gate)
             parent = options.parent or next(iter(related), None)
-            close = parent is not None and related[parent] > settings.lwf_threshold
+            close = parent is not None and related.get(parent, -math.inf) > settings.lwf_threshold
             method: Transfer = "lwf" if close else "finetune"
 
             plans = self._plans(old, parent, method, options)
             plan, trained = self.train(folder, plans, progress)
 
-        relatives = dict(islice(related.items(), RELATIVES))
         task = Task(
             name=name,
             gate=self.store.put(serialise(gate)),
             expert=self.store.put(serialise(trained.expert.weights)),
             relatives=relatives,
-            takes_from=self._takes_from(old, relatives, gate),
+            takes_from=takes_from,
             parent=parent if trained.inherited else None,
             transfer=trained.transfer,
             reason=explain(related, parent, options, settings.lwf_threshold, plans, plan, trained),
+            notes=list(samples.notes),
             losses=trained.losses,
             details=trained.expert.details,
         )

@@ -57,7 +57,7 @@ class Checkpoint:
     def discard(self) -> None:
         """And any others that no one has come back for."""
         bucket = Bucket(self.place)
-        for key, written in bucket.walk(FOLDER).items():
+        for key, (_, written) in bucket.walk(FOLDER).items():
             if key == self.key or written < datetime.now(UTC) - ABANDONED:
                 bucket.delete(key)
 

@@ -4,49 +4,31 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
-import torch
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import BackendConfig
 from ray.train.torch import TorchTrainer
 from ray.train.v2.api.exceptions import TrainingFailedError
 from ray.util.queue import Queue
 
-from orchestrator.gating.routing import Gates
-from orchestrator.learning.algorithm import Learner
 from orchestrator.learning.checkpoints import Checkpoint, digest_of
 from orchestrator.learning.loop import Loop
-from orchestrator.learning.options import LearnOptions
 from orchestrator.learning.parcel import Parcel, sent
 from orchestrator.learning.search import search
 from orchestrator.learning.team import teamed
 from orchestrator.progress import Progress, begin, silent
-from orchestrator.runtime.nodes import attainable, here, pinned
-from orchestrator.runtime.workers import Workers, plan_workers
+from orchestrator.runtime.nodes import here, pinned
+from orchestrator.runtime.workers import Workers
 from orchestrator.store.places import Place
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
-from workloads.base import Plan, Trained, Workload
+from workloads.base import Plan, Trained
 from workloads.errors import ExpertGateError, first_line
 
 RESTARTS = 3
-
-
-def learner_on_ray(
-    store: Store, workload: Workload, gates: Gates, options: LearnOptions, progress: Progress
-) -> Learner:
-    workers, root = plan_workers(options.workers, options.gpu, attainable()), store.root
-    mapper = None
-    # Starting Ray Data takes seconds, so it has to bring more than this process has.
-    if workers.number > 1 or (workers.gpu and not torch.cuda.is_available()):
-        from orchestrator.runtime.spread import spread
-
-        mapper = partial(spread, workers, lambda: load_workload(Store(root)))
-    return Learner(store, workload, gates, TrainJobs(root, workers), progress, mapper)
 
 
 class TrainJobs:

@@ -23,6 +23,9 @@ class LearnOptions(Settings):
     """Whether each has a GPU; by default, if the cluster has any."""
     replace: bool = False
     """Whether a task may take the place of one that has its name."""
+    columns: dict[str, str] | None = None
+    """For a table: the column that plays each role."""
+    skip_unreadable: bool = False
 
     def check(self, tasks: set[str]) -> None:
         """`tasks` are those that could be the parent."""

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,14 +50,14 @@ def sent(folder: Path) -> Iterator[Parcel]:
     files = filter(Path.is_file, folder.rglob("*"))
     sizes = {str(path.relative_to(folder)): path.stat().st_size for path in files}
     place = f"{root}/{folder.name}" if (root := cache_bucket()) else None
-    try:
-        for name in sizes if place else ():
-            Bucket(str(place)).write(name, folder / name)
+    with ExitStack() as cleanup:
+        cleanup.callback(on_other_nodes, _remove_copies, folder.name)
+        if place:
+            bucket = Bucket(place)
+            for name in sizes:
+                cleanup.callback(bucket.delete, name)
+                bucket.write(name, folder / name)
         yield Parcel(folder, here(), sizes, place)
-    finally:
-        for name in sizes if place else ():
-            Bucket(str(place)).delete(name)
-        on_other_nodes(_remove_copies, folder.name)
 
 
 def _chunk(path: Path, start: int) -> bytes:

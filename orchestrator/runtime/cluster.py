@@ -9,6 +9,7 @@ from unittest import mock
 
 import ray
 
+from orchestrator.progress import Progress, begin, silent
 from orchestrator.runtime.addresses import is_loopback, reachable_host, unreachable
 from orchestrator.runtime.private import private_ray
 from workloads.errors import first_line
@@ -18,7 +19,7 @@ WORKER_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}  # Train's def
 
 
 @contextmanager
-def connected(address: str | None) -> Iterator[None]:
+def connected(address: str | None, progress: Progress = silent) -> Iterator[None]:
     """Join the cluster at this address; with none, or "local", start a private one.
 
     A connection that the program has already made is used as it is, and left open.
@@ -26,6 +27,7 @@ def connected(address: str | None) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
+    begin(progress, "starting Ray" if address in (None, "local") else "joining Ray")
     with ExitStack() as stack:
         if address is None or address == "local":
             address = stack.enter_context(private_ray()).address

@@ -11,7 +11,7 @@ from orchestrator.experts import Experts
 from orchestrator.hearing import Decision, Hearing
 from orchestrator.prediction import Predictor
 from orchestrator.serving.metrics import Tally
-from workloads.base import Expert
+from workloads.base import Data, Expert
 from workloads.batching import BATCH_SIZE
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class Engine:
         def decode() -> Any:
             workload = self._experts.workload
             with self._tally.timing("decode"):
-                return workload.prepare(next(workload.inputs(content)).load())
+                return workload.prepare(next(workload.inputs(Data(content))).load())
 
         return await _on(self._decoders, decode)
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from datetime import datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 
 from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import LocalStore, from_url
 
-from orchestrator.store.places import Place
+from orchestrator.store.places import Listed, Place
 from workloads.errors import ExpertGateError
 
 THREADS = 8
@@ -46,11 +46,11 @@ class Bucket:
         keys = [*found["common_prefixes"], *(file["path"] for file in found["objects"])]
         return [key.rpartition("/")[2] for key in keys]
 
-    def walk(self, folder: str = "") -> dict[str, datetime]:
-        """Every file below it, with the time at which it was written."""
+    def walk(self, folder: str = "") -> dict[str, Listed]:
+        """Every file below it."""
         with self._reaching():
-            pages = self._objects.list(folder or None)
-            return {file["path"]: file["last_modified"] for page in pages for file in page}
+            files = (file for page in self._objects.list(folder or None) for file in page)
+            return {file["path"]: Listed(file["size"], file["last_modified"]) for file in files}
 
     def create(self, key: str, content: bytes) -> bool:
         """Make a file appear whole, unless it exists. Says whether it now has this content."""

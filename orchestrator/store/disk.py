@@ -2,7 +2,12 @@
 
 import os
 import uuid
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
+
+from orchestrator.store.places import Listed
+from workloads.errors import ExpertGateError
 
 
 class Disk:
@@ -15,23 +20,45 @@ class Disk:
     def list(self, folder: str) -> list[str]:
         return [path.name for path in (self.root / folder).glob("*")]
 
+    def walk(self) -> dict[str, Listed]:
+        """Every file in its folders."""
+        found = {}
+        for path in self.root.glob("*/*"):
+            with suppress(FileNotFoundError):  # a draft goes as soon as it is whole
+                status = path.stat()
+                written = datetime.fromtimestamp(status.st_mtime, UTC)
+                found[str(path.relative_to(self.root))] = Listed(status.st_size, written)
+        return found
+
     def create(self, key: str, content: bytes) -> bool:
         """Make a file appear whole and durable, unless it exists. Says whether it was made."""
-        path = self.root / key
-        _make_folder(path.parent)
-        draft = path.with_name(f".{uuid.uuid4().hex}.draft")
         try:
-            with draft.open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            path.hardlink_to(draft)  # unlike a rename, this fails if the name is taken
-        except FileExistsError:
-            return False
-        finally:
-            draft.unlink(missing_ok=True)
-            _sync(path.parent)
-        return True
+            return _create(self.root / key, content)
+        except OSError as error:
+            raise ExpertGateError(
+                f"The store at {self.root} cannot be written ({error.strerror}). "
+                "Check its permissions and its free space."
+            ) from None
+
+    def delete(self, key: str) -> None:
+        (self.root / key).unlink(missing_ok=True)
+
+
+def _create(path: Path, content: bytes) -> bool:
+    _make_folder(path.parent)
+    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        path.hardlink_to(draft)  # unlike a rename, this fails if the name is taken
+    except FileExistsError:
+        return False
+    finally:
+        draft.unlink(missing_ok=True)
+        _sync(path.parent)
+    return True
 
 
 def _make_folder(folder: Path) -> None:

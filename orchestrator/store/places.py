@@ -1,7 +1,9 @@
 """Where files are kept: a folder, or a prefix in a bucket."""
 
 import os
+from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from workloads.errors import ExpertGateError
 
@@ -11,6 +13,11 @@ Place = Path | str
 """An absolute path, or a bucket's URL with no closing slash."""
 
 SCHEMES = ("s3://", "gs://")
+
+
+class Listed(NamedTuple):
+    size: int
+    written: datetime
 
 
 def is_remote(location: object) -> bool:

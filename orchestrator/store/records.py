@@ -13,8 +13,9 @@ from workloads.settings import GateSettings, Settings
 
 FORMAT = 1
 
-Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
-"""The SHA-256 of a file's content, which is also its name."""
+FILE_NAME = "[0-9a-f]{64}-[0-9a-f]{16}"
+File = Annotated[str, Field(pattern=f"^{FILE_NAME}$")]
+"""The SHA-256 of its content, and a random part. No name is used twice, so none comes back."""
 
 
 class Manifest(Settings):
@@ -24,14 +25,14 @@ class Manifest(Settings):
     time: AwareDatetime
     workload: str
     settings: Json
-    weights: Digest
+    weights: File
     gates: GateSettings
 
 
 class Task(Settings):
     name: str
-    gate: Digest
-    expert: Digest
+    gate: File
+    expert: File
     relatives: dict[str, float]
     """Its relatedness to the most related of the older tasks, in falling order."""
     takes_from: dict[str, float]
@@ -40,9 +41,15 @@ class Task(Settings):
     """The task whose expert's weights were inherited."""
     transfer: str
     reason: str
+    notes: Sequence[str] = []
+    """What was amiss in its data."""
     losses: dict[str, float]
     details: Json
     """The workload's own description of the expert."""
+
+    @property
+    def files(self) -> set[str]:
+        return {self.gate, self.expert}
 
     def describe(self) -> Json:
         related, relatedness = next(iter(self.relatives.items()), (None, None))
@@ -56,11 +63,15 @@ class Change(Settings):
     """Every later entry: go back to `base`, take out `remove`, then put in `add`."""
 
     time: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
-    action: Literal["learn", "replace", "remove", "rollback"]
+    action: Literal["learn", "replace", "remove", "rollback", "gc"]
     base: int | None = Field(None, ge=0)
     """The version that is changed; by default, the one before."""
     remove: Sequence[str] = ()
     add: Sequence[Task] = ()
+    delete: Sequence[File] = ()
+    """Files that may go from now on. No later entry names them."""
+    lose: Sequence[int] = ()
+    """The versions that needed those files."""
 
     def describe(self) -> Json:
         names = dict.fromkeys([*self.remove, *(task.name for task in self.add)])
@@ -71,8 +82,8 @@ class Change(Settings):
 @dataclass(frozen=True)
 class Version:
     number: int
-    digest: str
-    """Of the log up to here, so that equal digests mean equal contents."""
+    checksum: str
+    """Of the log up to here, so that equal checksums mean equal contents."""
 
 
 @dataclass(frozen=True)

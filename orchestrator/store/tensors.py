@@ -13,8 +13,8 @@ def serialise(weights: Weights) -> bytes:
     return safetensors.torch.save({name: w.contiguous().clone() for name, w in weights.items()})
 
 
-def load_weights(store: Store, digest: str) -> Weights:
-    return safetensors.torch.load(store.get(digest))
+def load_weights(store: Store, file: str) -> Weights:
+    return safetensors.torch.load(store.get(file))
 
 
 def load_expert(store: Store, task: Task) -> SavedExpert:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
@@ -11,14 +10,12 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from workloads.base import VALIDATION_ONLY, Advance, Sample, validation_mask
+from workloads.base import Advance, Sample, validation_mask
 from workloads.batching import BATCH_SIZE, batched
 from workloads.classification.backbone import Backbone
+from workloads.classification.folds import assign_folds, notes_on
 from workloads.classification.survey import sample_pixels
-from workloads.errors import ExpertGateError
 from workloads.rows import Rows
-
-FOLDS = 5
 
 
 class TaskCache:
@@ -26,6 +23,7 @@ class TaskCache:
         self.folder = folder
         index = json.loads((folder / "index.json").read_text())
         self.classes: list[str] = index["classes"]
+        self.notes: list[str] = index["notes"]
         self.labels = torch.tensor(index["labels"])
         self.folds = torch.tensor(index["folds"])
         self.validation = validation_mask(self.folds)
@@ -62,7 +60,8 @@ class TaskCache:
         number = {name: index for index, name in enumerate(sorted(set(names)))}
         labels = [number[name] for name in names]
         folds = assign_folds(labels, digests, set_aside)
-        index = {"classes": list(number), "labels": labels, "folds": folds}
+        notes = notes_on(names, folds, set_aside)
+        index = {"classes": list(number), "labels": labels, "folds": folds, "notes": notes}
         (folder / "index.json").write_text(json.dumps(index))
         return cls(folder)
 
@@ -95,33 +94,3 @@ def extract(backbone: Backbone, samples: Sequence[Sample]) -> dict[str, Tensor]:
         "gate-features": backbone.gate_features(activations).cpu(),
         "branch-features": backbone.branch_features(activations[-1]).cpu(),
     }
-
-
-def assign_folds(
-    labels: Sequence[int], digests: Sequence[bytes], set_aside: Sequence[bool]
-) -> list[int]:
-    """Deal each class's images round the folds.
-
-    The deal follows the pixels' digests, so it does not depend on file names or order, and copies
-    of an image share a fold. A class's first image never goes to fold 0, which validates.
-    """
-    distinct: dict[int, set[bytes]] = defaultdict(set)
-    for label, digest, aside in zip(labels, digests, set_aside, strict=True):
-        if not aside:
-            distinct[label].add(digest)
-    fold_of: dict[bytes, int] = {}
-    turn = 0
-    for _, members in sorted(distinct.items()):
-        first, *rest = sorted(members)
-        fold_of.setdefault(first, FOLDS - 1)
-        for digest in rest:
-            fold_of.setdefault(digest, turn % FOLDS)
-            turn += 1
-    if 0 not in fold_of.values():
-        raise ExpertGateError(
-            "No class has two different images, so none can be held out for validation. Add more."
-        )
-    return [
-        VALIDATION_ONLY if aside else fold_of[digest]
-        for digest, aside in zip(digests, set_aside, strict=True)
-    ]

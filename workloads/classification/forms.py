@@ -10,7 +10,7 @@ from torch import Tensor
 from workloads.base import Form, Sample
 from workloads.batching import BATCH_SIZE
 from workloads.classification.backbone import Backbone
-from workloads.classification.images import to_image, to_pixels
+from workloads.reading.images import to_image, to_pixels
 
 SAMPLES = 96
 
@@ -36,7 +36,7 @@ class OtherForms:
     def watch(self, samples: Iterable[tuple[Sample, bool]]) -> Iterator[tuple[Sample, bool]]:
         size = self._backbone.settings.image_size
         for row, (sample, validation_only) in enumerate(samples):
-            if row in self._wanted:
+            if row in self._wanted and not validation_only:
                 image = to_image(sample.load(), longest=4 * size)
                 self._changed[row] = torch.stack([to_pixels(c(image), size) for c in CHANGES])
             yield sample, validation_only

@@ -1,36 +1,77 @@
 """Reads a task's training data and refuses what cannot be learned."""
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from unicodedata import normalize
 
 from torch import Tensor
 
-from workloads.base import Advance, Sample, Survey
+from workloads.base import Advance, Data, Sample, Survey
 from workloads.classification.data.sources import read_split
-from workloads.classification.images import to_pixels
 from workloads.errors import ExpertGateError
+from workloads.reading.images import to_pixels
 
 MIN_IMAGES = 10
 NAMED_FAULTS = 5
 
 
-def survey(data: Any, advance: Advance) -> Survey:
+def survey(data: Data, advance: Advance) -> Survey:
     """Decode every image, so that no fault waits until training is under way."""
     counts: Counter[str] = Counter()
     validation: Counter[str] = Counter()
-    faults = []
-    for sample, validation_only in training_samples(data):
-        (validation if validation_only else counts)[sample.truth] += 1
-        try:
-            sample_pixels(sample, 1)
-        except ExpertGateError as error:
-            faults.append(str(error))
+    faults, labels = [], set()
+    for sample, validation_only in _samples(data):
+        if fault := _fault(sample):
+            faults.append(fault)
+            labels |= {sample.truth} - {None}
+        else:
+            (validation if validation_only else counts)[sample.truth] += 1
         advance(1)
 
-    if faults:
+    if faults and not data.skip_unreadable:
         more = [f"And {len(faults) - NAMED_FAULTS} more."] if len(faults) > NAMED_FAULTS else []
-        raise ExpertGateError("\n".join(faults[:NAMED_FAULTS] + more))
+        remedy = "To learn from the rest, add --skip-unreadable."
+        raise ExpertGateError("\n".join([*faults[:NAMED_FAULTS], *more, remedy]))
+    if emptied := sorted(labels - counts.keys()):
+        raise ExpertGateError(
+            f"No training image of the class {emptied[0]!r} can be read. Mend or drop the class."
+        )
+    _check_counts(counts)
+    _check_names(counts)
+    if untaught := sorted(validation.keys() - counts.keys()):
+        raise ExpertGateError(
+            f"The class {untaught[0]!r} is in the validation split but not in the training split. "
+            "Check its spelling, or add training images of it."
+        )
+    return Survey(counts.total() + validation.total(), frozenset(counts), faults)
+
+
+def training_samples(data: Data) -> Iterator[tuple[Sample, bool]]:
+    """Each sample, and whether the user set it aside for validation."""
+    return (pair for pair in _samples(data) if not (data.skip_unreadable and _fault(pair[0])))
+
+
+def sample_pixels(sample: Sample, size: int) -> Tensor:
+    try:
+        return to_pixels(sample.load(), size)
+    except ExpertGateError as error:
+        raise ExpertGateError(f"{sample.name}: {error}") from None
+
+
+def _samples(data: Data) -> Iterator[tuple[Sample, bool]]:
+    yield from ((sample, False) for sample in read_split(data, "train"))
+    yield from ((sample, True) for sample in read_split(data, "validation"))
+
+
+def _fault(sample: Sample) -> str | None:
+    try:
+        sample_pixels(sample, 1)
+    except ExpertGateError as error:
+        return str(error)
+    return None
+
+
+def _check_counts(counts: Counter[str]) -> None:
     if not counts:
         raise ExpertGateError("There are no training images. Add some.")
     if len(counts) == 1:
@@ -42,22 +83,17 @@ def survey(data: Any, advance: Advance) -> Survey:
         raise ExpertGateError(
             f"There are only {counts.total()} training images. A task needs at least {MIN_IMAGES}."
         )
-    if untaught := sorted(validation.keys() - counts.keys()):
-        raise ExpertGateError(
-            f"The class {untaught[0]!r} is in the validation split but not in the training split. "
-            "Check its spelling, or add training images of it."
-        )
-    return Survey(counts.total() + validation.total(), frozenset(counts))
 
 
-def training_samples(data: Any) -> Iterator[tuple[Sample, bool]]:
-    """Each sample, and whether the user set it aside for validation."""
-    yield from ((sample, False) for sample in read_split(data, "train"))
-    yield from ((sample, True) for sample in read_split(data, "validation"))
-
-
-def sample_pixels(sample: Sample, size: int) -> Tensor:
-    try:
-        return to_pixels(sample.load(), size)
-    except ExpertGateError as error:
-        raise ExpertGateError(f"{sample.name}: {error}") from None
+def _check_names(classes: Iterable[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in sorted(classes):
+        if name != name.encode(errors="replace").decode():
+            raise ExpertGateError(f"The class name {name!a} is not UTF-8. Rename it.")
+        # Single letters in two cases are two classes, as in handwriting.
+        twin = seen.setdefault(normalize("NFC", name).strip().casefold(), name)
+        if twin != name and len(name) > 1:
+            raise ExpertGateError(
+                f"The classes {twin!a} and {name!a} may be one class, spelled in two ways. "
+                "Spell them alike or, if they are two, make their names differ more."
+            )

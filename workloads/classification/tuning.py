@@ -97,7 +97,8 @@ class Tuning:
             branch, cache.class_weights(cache.training), teacher, plan.distillation
         )
         self._rate = plan.pace * usual_rate(branch.backbone, branch.depth)
-        self.title = f"{'LwF on' if teacher else 'fine-tuning'} {branch.depth} blocks"
+        blocks = f"{branch.depth} blocks" if branch.depth > 1 else "the last block"
+        self.title = f"{'LwF on' if teacher else 'fine-tuning'} {blocks}"
         self.epochs = EPOCHS
         # Weights left in mid-cycle are poor, so give up only if the plain head can take over.
         self.patience = PATIENCE if plan.open else EPOCHS

@@ -12,6 +12,7 @@ from torch import Tensor
 from workloads.base import (
     Advance,
     Choices,
+    Data,
     Demo,
     Encoding,
     Foundation,
@@ -40,10 +41,10 @@ from workloads.classification.demo import write_demo
 from workloads.classification.depths import check_depth, depth_of, searched_depths
 from workloads.classification.expert import Classifier
 from workloads.classification.forms import OtherForms
-from workloads.classification.images import to_pixels, to_png
 from workloads.classification.survey import survey, training_samples
 from workloads.classification.training import Training
 from workloads.errors import ExpertGateError
+from workloads.reading.images import to_pixels, to_png
 from workloads.settings import PAPER_GATES, GateSettings
 
 MAX_WINDOW = 256
@@ -71,14 +72,14 @@ class Classification:
         return write_demo(folder)
 
     @staticmethod
-    def survey(data: Any, advance: Advance) -> Survey:
+    def survey(data: Data, advance: Advance) -> Survey:
         return survey(data, advance)
 
-    def cache(self, data: Any, folder: Path, advance: Advance, mapper: Mapper) -> GateData:
+    def cache(self, data: Data, folder: Path, advance: Advance, mapper: Mapper) -> GateData:
         others = OtherForms(self.backbone, sum(1 for _ in read_split(data, "train")))
         extract_all = partial(mapper, lambda workload, batch: extract(workload.backbone, batch))
         cache = TaskCache.write(others.watch(training_samples(data)), folder, extract_all, advance)
-        return GateData(cache.gate_features, cache.labels, cache.folds, others.forms())
+        return GateData(cache.gate_features, cache.labels, cache.folds, others.forms(), cache.notes)
 
     def check(self, plan: Plan) -> None:
         check_depth(plan, len(self.backbone))
@@ -94,13 +95,14 @@ class Classification:
         depths = [blocks] if self.backbone.settings.preset == "paper" else searched_depths(blocks)
         return Choices(depths, depth_of(parent) or None)
 
-    def inputs(self, source: Any) -> Iterator[Sample]:
-        return read_inputs(source)
+    @staticmethod
+    def inputs(data: Data) -> Iterator[Sample]:
+        return read_inputs(data)
 
-    def tests(self, data: Any, details: Json) -> Iterator[Sample]:
+    def tests(self, data: Data, details: Json) -> Iterator[Sample]:
         classes = set(details["classes"])
         for sample in read_split(data, "test"):
-            if sample.truth not in classes:
+            if sample.truth is not None and sample.truth not in classes:
                 raise ExpertGateError(
                     f"{sample.name} is of the class {sample.truth!r}, which this task never "
                     "learned. Check its spelling against `expertgate tasks --json`, or remove it."

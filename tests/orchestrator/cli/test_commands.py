@@ -8,7 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from orchestrator.cli.main import main
-from tests.support import contents, glyphs, write_folders
+from orchestrator.store.store import Store
+from tests.support import MARKUP, contents, file_of, glyphs, learn_here, write_folders
 
 
 @pytest.fixture
@@ -65,9 +66,10 @@ def test_help_and_tasks_import_neither_torch_nor_ray(learned, arguments, monkeyp
 def test_bad_input_gets_one_message_and_changes_nothing(cli, learned, arguments, cause, remedy):
     before = contents(learned)
     status, output, errors = cli("learn", *arguments, "--store", learned)
-    assert (status, output, errors.count("Error:")) == (1, "", 1)
-    assert cause in errors.splitlines()[-1]
-    assert remedy in errors.splitlines()[-1]
+    [_, message] = errors.split("Error:")
+    assert (status, output) == (1, "")
+    assert cause in message
+    assert remedy in message
     assert contents(learned) == before
 
 
@@ -87,6 +89,7 @@ def test_a_store_that_does_not_exist_is_named_and_not_created(cli, tmp_path, com
 
 def test_wrong_usage_has_status_2(cli):
     assert cli("learn")[0] == cli("learn", "x", "--transfer", "magic")[0] == 2
+    assert cli("learn", "x", "--column", "species")[0] == 2
 
 
 def test_init_fixes_the_backbone_once(cli):
@@ -178,3 +181,64 @@ def test_a_replaced_task_is_learned_afresh(cli, learned_copy, cluster):
     task = json.loads(cli("learn", *replace, *common)[1])
     assert (task["classes"], task["related"] != "digits") == (["0", "1"], True)
     assert json.loads(cli("history", *common)[1])[-1]["action"] == "replace"
+
+
+def test_gc_asks_first_and_a_child_outlives_its_parents_files(cli, learned_copy, monkeypatch):
+    monkeypatch.setenv("EXPERTGATE_STORE", str(learned_copy))
+    learn_here(learned_copy, "child", pairs := glyphs("KW", 6), parent="digits", depth=2)
+    ask = ["predict", write_folders(learned_copy.parent / "child", pairs), "--task", "child"]
+    answers, parent = cli(*ask), Store(learned_copy).snapshot().task("digits")
+    cli("remove", "digits")
+    status, _, errors = cli("gc")
+    assert (status, file_of(learned_copy, parent).exists()) == (1, True)
+    for part in ("delete 2 files", "replaced: digits.", "restored: 3 to 4.", "--yes"):
+        assert part in errors
+    assert cli("gc", "--yes")[1].startswith("Deleted 2 files")
+    assert not any(file_of(learned_copy, parent, part).exists() for part in ("gate", "expert"))
+    assert (cli(*ask), cli("check")[0], cli("gc")[0]) == (answers, 0, 0)
+    assert cli("history")[1].count("lost to gc") == 2
+
+
+def test_check_names_the_damaged_file_and_its_task(cli, learned_copy):
+    (path := file_of(learned_copy, Store(learned_copy).snapshot().task("stripes"))).write_text("")
+    status, output, _ = cli("check", "--store", learned_copy)
+    assert status == 1
+    assert f"{path.name}, of the task stripes, does not match its checksum" in output
+
+
+@pytest.mark.ray
+def test_a_zipped_sheet_with_hostile_names_is_learned_and_they_stay_text(
+    cli, blank, cluster, tmp_path
+):
+    names = {"0": "=cmd|' /C calc'!A0", "1": f"../../{MARKUP}\x1b[2J", "7": "$(touch owned)"}
+    task, root = "@..[red]`touch owned`", write_folders(tmp_path / "data", glyphs("017", 5))
+    rows = [[path.relative_to(root), "x", names[path.parent.name]] for path in root.glob("*/*")]
+    with (root / "sheet.tsv").open("w") as file:
+        header, absent = ["photo", "site", "kind"], ["0/absent.png", "x", names["0"]]
+        csv.writer(file, delimiter="\t").writerows([header, *rows, absent])
+    (root / "photos").mkdir()
+    for name in names:
+        (root / name).rename(root / "photos" / name)
+    archive = shutil.make_archive("data", "zip", root)
+    before, store = set(tmp_path.iterdir()), ["--store", blank]
+
+    options = ["--column", "label=kind", "--skip-unreadable", "--depth", 0, "--address", cluster]
+    status, output, errors = cli("learn", f"{task}={archive}", *options, *store)
+    assert status == 0, errors
+    assert f"skipped {archive}/photos/0/absent.png: There is no such file" in errors
+    assert cli("predict", root, "--task", task, "--output", "out.csv", *store)[0] == 0
+    assert "\x1b" not in output + errors + cli("predict", root, *store)[1]
+    assert task in cli("tasks", *store)[1]
+    assert json.loads(cli("tasks", "--json", *store)[1])[0]["classes"] == sorted(names.values())
+    cells = {cell for row in READERS["csv"](tmp_path / "out.csv") for cell in row.values()}
+    assert {f"'{task}", f"'{names['0']}"} <= cells
+    assert set(tmp_path.iterdir()) - before == {tmp_path / "out.csv"}
+    assert {path.parent.name for path in contents(blank)} == {"files", "log"}
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("command", ["learn", "predict"])
+def test_too_many_workers_are_refused_before_the_data_is_read(cli, learned, cluster, command):
+    options = ["--workers", 5000, "--address", cluster, "--store", learned]
+    status, _, errors = cli(command, "absent", *options)
+    assert (status, "not 5000" in errors, "loading" in errors) == (1, True, False)

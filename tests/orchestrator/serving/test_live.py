@@ -2,10 +2,11 @@ import pytest
 
 from orchestrator import Ensemble
 from tests.support import file_of, glyphs, learn_here, shapes
+from workloads.base import Data
 
 
 def answer(predictor, image):
-    [record] = predictor.stream(predictor.workload.inputs(image), reject=False)
+    [record] = predictor.stream(predictor.workload.inputs(Data(image)), reject=False)
     return record["task"], record["label"]
 
 

@@ -6,7 +6,7 @@ from orchestrator import Ensemble, ExpertGateError
 from orchestrator.scratch import cache_root
 from orchestrator.store.bucket import Bucket
 from orchestrator.store.store import Store
-from tests.orchestrator.store.test_store import add, create
+from tests.orchestrator.store.operations import add, create
 from tests.support import upload
 
 

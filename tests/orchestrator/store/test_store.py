@@ -6,19 +6,9 @@ import pytest
 
 from orchestrator import ExpertGateError
 from orchestrator.store.disk import Disk
-from orchestrator.store.records import FORMAT, Task
+from orchestrator.store.records import FORMAT, Change
 from orchestrator.store.store import Store
-from workloads.settings import GateSettings
-
-
-def create(root):
-    return Store.create(root, "any", {}, b"backbone", GateSettings())
-
-
-def add(store, name):
-    files = {"gate": store.put(f"{name} gate".encode()), "expert": store.put(name.encode())}
-    story = {"relatives": {}, "takes_from": {}, "parent": None, "transfer": "head", "reason": ""}
-    return store.commit(Task(name=name, **files, **story, losses={}, details={}))
+from tests.orchestrator.store.operations import add, create
 
 
 @pytest.fixture
@@ -70,22 +60,6 @@ def test_copies_that_diverge_have_different_versions(store, tmp_path):
     assert add(copy, "a").version != add(store, "b").version
 
 
-def test_a_changed_file_is_refused(store):
-    digest = add(store, "a").task("a").expert
-    (store.root / "files" / f"{digest}.safetensors").write_bytes(b"b")
-    with pytest.raises(ExpertGateError, match="does not match its checksum"):
-        store.get(digest)
-
-
-@pytest.mark.parametrize("number", [0, 1])
-def test_a_gap_in_the_log_is_refused(store, number):
-    add(store, "a")
-    add(store, "b")
-    (store.root / "log" / f"{number:08}.json").unlink()
-    with pytest.raises(ExpertGateError, match=f"{number:08}.json is missing"):
-        Store(store.root).snapshot()
-
-
 def test_a_newer_format_is_refused(store):
     (store.root / "log" / "00000000.json").write_text(json.dumps({"format": FORMAT + 1}))
     with pytest.raises(ExpertGateError, match="Upgrade"):
@@ -129,8 +103,6 @@ def test_only_the_task_that_was_seen_is_replaced(store):
 
 
 def test_an_entry_that_rests_on_itself_is_refused(store):
-    store.rollback(0)
-    entry = store.root / "log" / "00000001.json"
-    entry.write_text(json.dumps(json.loads(entry.read_text()) | {"base": 1}))
+    store.log.append(store.snapshot().version, Change(action="rollback", base=1))
     with pytest.raises(ExpertGateError, match="is damaged"):
         Store(store.root).snapshot()

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
 from tests.support import shapes
-from workloads.base import VALIDATION_ONLY
+from workloads.base import VALIDATION_ONLY, Data
 from workloads.batching import in_process
-from workloads.classification.cache import assign_folds
+from workloads.classification.folds import assign_folds, notes_on
 
 IMAGES = st.lists(st.integers(0, 40), min_size=10)
 
@@ -27,12 +27,23 @@ def test_copies_share_a_fold_order_is_irrelevant_and_every_class_is_trained(imag
     assert len(assigned) == len(set(images))
     assert folds(images[::-1]) == folds(images)[::-1]
     assert {image % 4 for image, fold in assigned if fold > 0} == {image % 4 for image in images}
-    assert 0 in folds(images)
+    for label in range(4):
+        own = [fold for image, fold in assigned if image % 4 == label]
+        assert (0 in own) == (len(own) > 1)
 
 
 def test_the_users_validation_split_is_kept_apart():
     assigned = assign_folds([0, 0, 0], [b"a", b"b", b"c"], [False, False, True])
     assert [fold == VALIDATION_ONLY for fold in assigned] == [False, False, True]
+
+
+def test_a_copy_in_the_users_validation_split_joins_its_twin_and_is_reported():
+    aside = [False, False, False, True, True]
+    assigned = assign_folds([0, 0, 1, 0, 1], [b"a", b"b", b"c", b"d", b"c"], aside)
+    assert assigned[3:] == [VALIDATION_ONLY, assigned[2]]
+    copies, lacking = notes_on(list("xxyxy"), assigned, aside)
+    assert "repeats 1 of the training images" in copies
+    assert "not measured: 'y'." in lacking
 
 
 def test_other_forms_match_their_samples_though_the_data_reshuffles(blank, tmp_path):
@@ -44,7 +55,7 @@ def test_other_forms_match_their_samples_though_the_data_reshuffles(blank, tmp_p
     already_grey = [(image.convert("L"), label) for image, label in shapes(8)]
     workload = load_workload(Store(blank))
     samples = workload.cache(
-        Reshuffling(already_grey), tmp_path, lambda _: None, in_process(workload)
+        Data(Reshuffling(already_grey)), tmp_path, lambda _: None, in_process(workload)
     )
     grey = samples.forms[0]
     nearest = torch.cdist(grey.features, samples.features[torch.arange(16)]).argmin(1)

@@ -7,6 +7,7 @@ from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 
 from tests.support import encoded, glyphs, write_folders
+from workloads.base import Data
 from workloads.classification.data.sources import read_inputs, read_split
 from workloads.errors import ExpertGateError
 
@@ -29,8 +30,8 @@ def table(path, labels, names=None, columns=("image", "label")):
     return path
 
 
-def labels(data, split="train"):
-    return [sample.truth for sample in read_split(data, split)]
+def labels(source, split="train", **columns):
+    return [sample.truth for sample in read_split(Data(source, columns), split)]
 
 
 def test_each_split_is_read_alone_in_any_letter_case(tmp_path):
@@ -58,11 +59,12 @@ def test_plain_folders_serve_as_train_or_test(tmp_path):
 
 
 def test_litter_is_neither_class_nor_sample(tmp_path):
-    litter = ["a/._1.png", "a/Thumbs.db", ".ipynb_checkpoints/1.png", "__MACOSX/a/1.png", "x.txt"]
-    tree(tmp_path, "a/1.png", *litter)
+    tree(tmp_path, "a/1.png", "a/._1.png", ".ipynb_checkpoints/1.png", "__MACOSX/a/1.png")
+    for name in ("a/Thumbs.db", "a/.DS_Store", "notes.txt", "classes.csv"):
+        (tmp_path / name).write_text("P1 is,not an image")
     (tmp_path / "a" / "loop").symlink_to(tmp_path / "a")
     assert labels(tmp_path) == ["a"]
-    assert len(list(read_inputs(tmp_path))) == 1
+    assert len(list(read_inputs(Data(tmp_path)))) == 1
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,7 @@ def test_parquet_shards_are_joined_and_their_integers_named(tmp_path):
     table(tmp_path / "test" / "0000.parquet", ["café"])
     assert labels(tmp_path) == ["t-shirt/top", "007"]
     assert labels(tmp_path, "test") == ["café"]
-    assert [sample.load() for sample in read_inputs(tmp_path)] == [PNG] * 3
+    assert [sample.load() for sample in read_inputs(Data(tmp_path))] == [PNG] * 3
 
 
 @pytest.mark.parametrize(
@@ -102,7 +104,7 @@ def test_parquet_shards_are_joined_and_their_integers_named(tmp_path):
     [
         ((["a", None],), "#1 has no usable label"),
         (([0, -1], ["a"]), "#1 has no usable label"),
-        ((["a"], None, ("image", "kind")), "no 'label' column, only 'image', 'kind'"),
+        ((["a"], None, ("photo", "kind")), "no 'image' column, only 'photo', 'kind'"),
     ],
 )
 def test_parquet_without_labels_is_refused(tmp_path, arguments, message):
@@ -115,3 +117,27 @@ def test_a_torch_dataset_keeps_its_class_names(tmp_path):
     assert labels(Subset(dataset, [3, 0])) == ["Y", "X"]
     with pytest.raises(ExpertGateError, match="more than once"):
         labels(iter(glyphs("XY", 2)))
+
+
+def test_an_image_with_any_extension_or_none_is_a_sample(tmp_path):
+    assert labels(tree(tmp_path, "a/1", "a/2.dat", "b/3.png.bak")) == ["a", "a", "b"]
+
+
+def test_links_are_followed_and_a_broken_one_is_named(tmp_path):
+    tree(tmp_path, "far/1.png", "task/a/1.png")
+    (tmp_path / "task/b").symlink_to(tmp_path / "far")
+    (tmp_path / "task/a/2.png").symlink_to(tmp_path / "far/1.png")
+    assert labels(tmp_path / "task") == ["a", "a", "b"]
+    (tmp_path / "task/c").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(ExpertGateError, match="task/c is a link to nothing"):
+        labels(tmp_path / "task")
+
+
+@pytest.mark.parametrize("cell", [PNG, "1.png", {"path": "1.png"}], ids=type)
+def test_parquet_holds_bytes_paths_or_structs_in_columns_that_can_be_named(tmp_path, cell):
+    columns = {"id": [7], "photo": [cell], "kind": ["NA"]}
+    pq.write_table(pa.table(columns), path := tree(tmp_path, "1.png") / "x.parquet")
+    [sample] = read_split(Data(path, {"image": "Photo", "label": "kind"}), "train")
+    assert (sample.truth, sample.load() in (PNG, tmp_path / "1.png")) == ("NA", True)
+    with pytest.raises(ExpertGateError, match="The roles are: image, label, split"):
+        labels(path, lable="kind")

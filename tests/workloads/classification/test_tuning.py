@@ -5,7 +5,7 @@ from orchestrator import Ensemble
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert, load_workload
 from tests.support import glyphs, learn_here, stripes, write_folders
-from workloads.base import Fit, Plan, SavedExpert
+from workloads.base import Data, Fit, Plan, SavedExpert
 from workloads.batching import in_process
 from workloads.classification import backbone
 from workloads.classification.depths import depths_to_try
@@ -79,7 +79,7 @@ def test_a_branch_that_learns_nothing_is_dropped(blank):
     ]
     workload = load_workload(Store(blank))
     (folder := blank.parent / "cache").mkdir()
-    workload.cache(pairs, folder, lambda _: None, in_process(workload))
+    workload.cache(Data(pairs), folder, lambda _: None, in_process(workload))
     trained = workload.train(folder, Plan(), Wiping())
     assert (tried, trained.transfer) == ([6, 1], "head")
     assert trained.expert.weights.keys() == {"head.weight", "head.bias", "says", "sure"}

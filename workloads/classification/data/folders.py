@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from workloads.base import Sample
-from workloads.classification.data.files import Split, children, is_image, split_named, walk
 from workloads.errors import ExpertGateError
+from workloads.reading.files import Split, children, split_named, walk
+from workloads.reading.images import is_image
 
 
 def split_folders(root: Path) -> dict[Split, list[Path]]:
@@ -30,6 +31,13 @@ def split_folders(root: Path) -> dict[Split, list[Path]]:
     for folder, split in named.items():
         splits.setdefault(split, []).append(folder)
     return splits
+
+
+def holds_classes(root: Path) -> bool:
+    """Whether it, or one of its splits, has two folders of images that could be classes."""
+    folders = _image_folders(root)
+    splits = [folder for folder in folders if split_named(folder.name)]
+    return len(folders) - len(splits) > 1 or any(map(holds_classes, splits))
 
 
 def read_class_folders(root: Path) -> Iterator[Sample]:

@@ -12,17 +12,20 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset
 
 from workloads.base import Sample
-from workloads.errors import ExpertGateError
+from workloads.errors import ExpertGateError, first_line
 
 
-def read_dataset(dataset: Any, *, labelled: bool = True) -> Iterator[Sample]:
+def read_dataset(dataset: Any, name: str = "", *, labelled: bool = True) -> Iterator[Sample]:
     """Items are (image, label) pairs; without labels, bare images will do."""
     names = _class_names(dataset)
     for index, item in enumerate(_items(dataset)):
+        if isinstance(item, ExpertGateError):
+            yield Sample.failing(f"{name}#{index}", item)
+            continue
         image, *rest = item if isinstance(item, tuple | list) else [item]
         if labelled and not rest:
             raise ExpertGateError(f"Item {index} has no label. Give (image, label) pairs.")
-        yield object_sample(image, f"#{index}", _label(rest[0], names) if labelled else None)
+        yield object_sample(image, f"{name}#{index}", _label(rest[0], names) if labelled else None)
 
 
 def object_sample(image: Any, name: str, label: str | None = None) -> Sample:
@@ -32,7 +35,7 @@ def object_sample(image: Any, name: str, label: str | None = None) -> Sample:
 def _items(dataset: Any) -> Iterable[Any]:
     if isinstance(dataset, Dataset) and not isinstance(dataset, IterableDataset):
         if isinstance(dataset, Sized):
-            return (dataset[index] for index in range(len(dataset)))
+            return (_item(dataset, index) for index in range(len(dataset)))
     elif isinstance(dataset, Iterable) and not isinstance(
         dataset, Iterator | Mapping | Tensor | np.ndarray
     ):
@@ -41,6 +44,13 @@ def _items(dataset: Any) -> Iterable[Any]:
         f"A {type(dataset).__name__} cannot be read as images. "
         "Give a path, or PIL images in a list or a dataset that can be read more than once."
     )
+
+
+def _item(dataset: Any, index: int) -> Any:
+    try:
+        return dataset[index]
+    except OSError as error:
+        return ExpertGateError(f"It cannot be read ({first_line(error)}). Mend or drop the item.")
 
 
 def _class_names(dataset: Any) -> list[str] | None:

@@ -1,10 +1,12 @@
-"""From an encoded image to the pixels that the backbone sees, alike in training and serving."""
+"""From an encoded image to the pixels that a model sees, alike in training and serving."""
 
 import io
+import struct
 import warnings
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
@@ -12,16 +14,41 @@ from torch import Tensor
 from workloads.errors import ExpertGateError, first_line
 
 MAX_PIXELS = 80_000_000
+MAX_SIDE = 100_000
 GAP = 3
 """An image is shrunk the quick way while it is this many times the size that is wanted."""
 # Pillow opens more than these, some by running other programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM")
+# Formats that we cannot decode are listed too, so that they are refused rather than passed over.
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"}
+    | {".ppm", ".pgm", ".pbm", ".heic", ".heif", ".jp2", ".jxl"}
+)
+FAULTS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error)
+"""What the decoders raise on a damaged file."""
+PALE = 240
+"""Ink that is nowhere darker than this would vanish on white."""
 TOO_LARGE = f"The image has more than {MAX_PIXELS // 10**6} megapixels. Scale it down."
 
 Source = Path | bytes | Image.Image
 
 # MAX_PIXELS refuses such an image just after Pillow has warned of it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+pillow_heif.register_heif_opener(thumbnails=False)
+
+
+def is_image(path: Path) -> bool:
+    """By its extension or, failing that, by its content."""
+    if path.suffix.lower() in SUFFIXES:
+        return not path.is_dir()
+    try:
+        if path.is_file():
+            Image.open(path, formats=FORMATS).close()
+    except Image.DecompressionBombError:
+        return True
+    except FAULTS:
+        return False
+    return path.is_file()
 
 
 def to_pixels(source: Source, size: int) -> Tensor:
@@ -58,7 +85,9 @@ def _decode(source: Source, size: int) -> Image.Image:
         raise ExpertGateError(
             f"This is not an image in a known format. Save it as one of {', '.join(FORMATS)}."
         ) from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except FileNotFoundError:
+        raise ExpertGateError("There is no such file. Check the path.") from None
+    except FAULTS as error:
         raise ExpertGateError(
             f"The image cannot be read ({first_line(error)}). Replace it with a sound copy."
         ) from None
@@ -67,6 +96,8 @@ def _decode(source: Source, size: int) -> Image.Image:
 def _checked(image: Image.Image) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise ExpertGateError(TOO_LARGE)
+    if max(image.size) > MAX_SIDE:
+        raise ExpertGateError(f"The image has a side of over {MAX_SIDE:,} pixels. Scale it down.")
     return image
 
 
@@ -75,8 +106,26 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):
+        image = _eight_bit(image)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        on_white = _on_ground(image := image.convert("RGBA"), "white")
+        darkest = np.asarray(on_white.convert("L")).min()
+        return on_white if darkest <= PALE else _on_ground(image, "black")
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _eight_bit(grey: Image.Image) -> Image.Image:
+    """Pillow would clip it. Of 32-bit values, only the range tells which one is white."""
+    values = np.asarray(grey)
+    whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(grey.mode, (65535,))
+    white = next((white for white in whites if values.max() <= white), None)
+    if white is None or values.min() < 0:
+        raise ValueError("its values are not from 0 to 1, 255 or 65,535")
+    return Image.fromarray((values * np.float32(255 / white)).round().astype(np.uint8))
+
+
+def _on_ground(image: Image.Image, colour: str) -> Image.Image:
+    ground = Image.new("RGB", image.size, colour)
+    ground.paste(image, mask=image)
+    return ground

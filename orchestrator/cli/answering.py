@@ -1,0 +1,155 @@
+"""The commands that put inputs to an ensemble."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from orchestrator.cli import display
+from orchestrator.cli.options import (
+    DEFAULT_STORE,
+    Address,
+    AsJson,
+    At,
+    Columns,
+    Data,
+    GateActors,
+    Gpu,
+    StorePath,
+    roles,
+)
+from orchestrator.cli.output import check_output, write_records
+from orchestrator.cli.status import Status
+from orchestrator.ensemble import Ensemble
+from orchestrator.serving.settings import CACHE_MB, TIMEOUT
+from workloads.base import Json
+
+
+def predict(
+    inputs: Annotated[list[str], Argument(help="Files, folders, zips or tables.")],
+    task: Annotated[
+        str | None, Option(metavar="NAME", help="Skip the gates, and ask this task's expert.")
+    ] = None,
+    reject: Annotated[
+        bool, Option(help="Call an input unknown if its best gate does not recognise it.")
+    ] = True,
+    output: Annotated[
+        Path | None, Option(metavar="FILE", help="Write to a .jsonl, .csv or .parquet file.")
+    ] = None,
+    columns: Columns = None,
+    workers: Annotated[
+        int | None, Option(min=1, metavar="N", help="Spread the inputs over N Ray Data workers.")
+    ] = None,
+    gpu: Gpu = None,
+    store: StorePath = DEFAULT_STORE,
+    at: At = None,
+    address: Address = None,
+    gate_actors: GateActors = None,
+    as_json: AsJson = False,
+) -> None:
+    """Route each input to an expert, and answer it."""
+    if output:
+        check_output(output, inputs)
+    failed = False
+
+    def records() -> Iterator[Json]:
+        nonlocal failed
+        for record in ensemble.iter_predict(
+            *inputs, task=task, reject=reject, columns=roles(columns), workers=workers, gpu=gpu
+        ):
+            failed |= "error" in record
+            if "error" in record and (output or not as_json):
+                with status.paused():
+                    display.failed_input(record)
+            yield record
+
+    with Status(shown=output is not None) as status:
+        ensemble = Ensemble.open(
+            store, at=at, address=address, gate_actors=gate_actors, progress=status
+        )
+        if output:
+            write_records(records(), output)
+        else:
+            for record in records():
+                (display.json if as_json else display.prediction)(record)
+    raise typer.Exit(int(failed))
+
+
+def evaluate(
+    data: Data,
+    columns: Columns = None,
+    store: StorePath = DEFAULT_STORE,
+    at: At = None,
+    address: Address = None,
+    gate_actors: GateActors = None,
+    as_json: AsJson = False,
+) -> None:
+    """Route every test sample on its own, with no task name, and measure the answers."""
+    with Status() as status:
+        ensemble = Ensemble.open(
+            store, at=at, address=address, gate_actors=gate_actors, progress=status
+        )
+        metrics = ensemble.evaluate(*data, columns=roles(columns))
+    (display.json if as_json else display.evaluation)(metrics)
+
+
+def report(
+    data: Annotated[list[str] | None, Argument(help="Test data, as for `evaluate`.")] = None,
+    output: Annotated[Path, Option(metavar="FILE.html")] = Path("report.html"),
+    columns: Columns = None,
+    store: StorePath = DEFAULT_STORE,
+    at: At = None,
+    address: Address = None,
+    gate_actors: GateActors = None,
+    as_json: AsJson = False,
+) -> None:
+    """Draw the ensemble in one HTML file: parents, relatedness and, given data, its accuracy."""
+    with Status() as status:
+        ensemble = Ensemble.open(
+            store, at=at, address=address, gate_actors=gate_actors, progress=status
+        )
+        written = ensemble.report(*data or (), output=output, columns=roles(columns))
+    (display.json if as_json else display.reported)({"report": str(written)})
+
+
+def serve(
+    host: Annotated[str, Option(help="Any but loopback needs EXPERTGATE_API_KEY.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    replicas: Annotated[int, Option(min=1, metavar="N", help="The fewest replicas.")] = 1,
+    max_replicas: Annotated[
+        int | None, Option(min=1, metavar="N", help="Under load. Default: one a GPU, or a node.")
+    ] = None,
+    gpus: Annotated[
+        float | None,
+        Option(min=0, max=1, metavar="SHARE", help="Of a GPU, for each replica. Default: 0.25."),
+    ] = None,
+    cache_mb: Annotated[
+        int, Option(min=1, metavar="N", help="Memory for experts, in each replica.")
+    ] = CACHE_MB,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="For a request.")] = TIMEOUT,
+    store: StorePath = DEFAULT_STORE,
+    at: At = None,
+    address: Address = None,
+    gate_actors: GateActors = None,
+    as_json: AsJson = False,
+) -> None:
+    """Serve the ensemble over HTTP with Ray Serve, until Ctrl-C. It follows the store."""
+    sizes = {"replicas": replicas, "max_replicas": max_replicas, "gpus": gpus, "cache_mb": cache_mb}
+    with Status() as status:
+        ensemble = Ensemble.open(
+            store, at=at, address=address, gate_actors=gate_actors, progress=status
+        )
+        with (
+            ensemble.serve(host, port, timeout=timeout, **sizes) as url,
+            suppress(KeyboardInterrupt),
+        ):
+            status.close()
+            from orchestrator.serving.client import watch
+            from orchestrator.serving.guards import api_key
+
+            (display.json if as_json else display.serving)({"url": url, "key": bool(api_key())})
+            for health in watch(url):
+                display.health(health)

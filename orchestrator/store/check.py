@@ -1,0 +1,32 @@
+"""Reads all that a store needs, and compares it with its checksums."""
+
+from orchestrator.store.files import DamageError, ahead
+from orchestrator.store.store import Store
+from workloads.base import Json
+
+
+def check(store: Store) -> Json:
+    faults: list[Json] = []
+    try:
+        store.snapshot()
+    except DamageError as damage:
+        faults.append({"file": damage.key, "fault": damage.fault, "task": None, "current": True})
+    latest = store.snapshot(len(store.log.changes))
+    current = {store.manifest.weights}.union(*(task.files for task in latest.tasks.values()))
+    owners = {store.manifest.weights: None} | {
+        name: task.name
+        for change in store.log.changes
+        for task in change.add
+        for name in sorted(task.files - store.log.deleted)
+    }
+
+    def inspect(name: str) -> Json | None:
+        try:
+            store.get(name)
+        except DamageError as damage:
+            found = {"file": damage.key, "fault": damage.fault}
+            return found | {"task": owners[name], "current": name in current}
+        return None
+
+    faults += filter(None, ahead(inspect, owners))
+    return {"version": latest.version.number, "files": len(owners), "faults": faults}

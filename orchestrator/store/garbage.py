@@ -1,0 +1,84 @@
+"""Deletes the files that no version worth keeping needs.
+
+The log first says which they are. A commit or a rollback that comes later sees that, and one that
+came earlier changes the plan, so no lock is needed and nothing rests on a clock for its safety.
+"""
+
+import re
+from collections.abc import Callable, Sequence, Set
+from datetime import UTC, datetime, timedelta
+
+from orchestrator.store.check import check
+from orchestrator.store.records import FILE_NAME, Change, Snapshot
+from orchestrator.store.store import Store, file_key
+from workloads.base import Json
+from workloads.errors import ExpertGateError
+
+IN_PROGRESS = timedelta(days=1)
+"""A file that no entry names may be a running command's, until it is this old."""
+STORED = re.compile(rf"files/({FILE_NAME})\.safetensors")
+UNFINISHED = re.compile(r"(files|log)/\.[0-9a-f]{32}\.draft|checkpoints/[0-9a-f]{64}\.pt(#\d+)?")
+
+
+def collect(store: Store, keep: int, confirm: Callable[[Json], bool]) -> Json:
+    """`confirm` is shown the plan, and shown it again if the store has changed meanwhile."""
+    if keep < 1:
+        raise ExpertGateError(f"keep is {keep}. Give 1 or more.")
+    while True:
+        latest = store.snapshot()
+        plan = _plan(store, latest, keep)
+        if not plan["files"]:
+            return plan | {"deleted": False}
+        _check_sound(store)
+        if not confirm(plan):
+            return plan | {"deleted": False}
+        names = [found[1] for key in plan["files"] if (found := STORED.fullmatch(key))]
+        entry = Change(action="gc", delete=names, lose=plan["versions"])
+        if not names or store.log.append(latest.version, entry):
+            for key in plan["files"]:
+                store.files.delete(key)
+            return plan | {"deleted": True}
+
+
+def _plan(store: Store, latest: Snapshot, keep: int) -> Json:
+    log, last = store.log, latest.version.number
+    changes = log.changes[:last]
+    needed = {store.manifest.weights}
+    for number in sorted({*range(last + 1)} - log.lost)[-keep:]:
+        needed.update(*(task.files for task in store.snapshot(number).tasks.values()))
+    owners = {name: task.name for change in changes for task in change.add for name in task.files}
+    doomed = owners.keys() - needed - log.deleted
+
+    present, long_ago = store.files.walk(), datetime.now(UTC) - IN_PROGRESS
+    ours = {key for key in present if STORED.fullmatch(key) or UNFINISHED.fullmatch(key)}
+    unneeded = ours - set(map(file_key, needed))
+    abandoned = {key for key in unneeded if present[key].written < long_ago}
+    keys = abandoned | set(map(file_key, doomed)) | ours & set(map(file_key, log.deleted))
+    return {
+        "files": sorted(keys),
+        "bytes": sum(present[key].size for key in keys & ours),
+        "tasks": sorted({owners[name] for name in doomed}),
+        "versions": [number for number in _needing(changes, doomed) if number not in log.lost],
+        "spared": len(unneeded - keys),
+    }
+
+
+def _needing(changes: Sequence[Change], files: Set[str]) -> list[int]:
+    """The versions that need any of these files."""
+    # A version's affected tasks are the bits of one number, since a set for each would be vast.
+    affected = {task.name for change in changes for task in change.add if task.files & files}
+    bits = {name: 1 << place for place, name in enumerate(affected)}
+    held = [0]
+    for change in changes:
+        mask = held[-1 if change.base is None else change.base]
+        mask &= ~sum(bits.get(name, 0) for name in change.remove)
+        held.append(mask | sum(bits[task.name] for task in change.add if task.files & files))
+    return [number for number, mask in enumerate(held) if mask]
+
+
+def _check_sound(store: Store) -> None:
+    if fault := next((fault for fault in check(store)["faults"] if fault["current"]), None):
+        raise ExpertGateError(
+            f"The store's file {fault['file']} {fault['fault']}, and an older version may be the "
+            "only sound one. Nothing was deleted. Run `expertgate check`, and mend the store first."
+        )

@@ -1,0 +1,105 @@
+import struct
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from PIL import Image
+
+from orchestrator import Ensemble, ExpertGateError
+from orchestrator.archives import MAX_INDEX_BYTES, unpack
+from orchestrator.scratch import cache_root
+
+
+def zipped(path, members, method=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(path, "w", method) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return path
+
+
+def patched(path, marker, offset, number):
+    content = bytearray(path.read_bytes())
+    struct.pack_into("<I", content, content.rindex(marker) + offset, number)
+    path.write_bytes(content)
+    return path
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out"
+
+
+@pytest.mark.parametrize(("top", "slash"), [("", "/"), ("My shapes/", "/"), ("", "\\")])
+def test_a_zip_gives_what_its_folder_does(learned, data, tmp_path, monkeypatch, top, slash):
+    monkeypatch.setenv("EXPERTGATE_CACHE", str(tmp_path / "cache"))
+    root, ensemble = data / "shapes", Ensemble.open(learned)
+    files = {
+        top + slash.join(p.relative_to(root).parts): p.read_bytes() for p in root.rglob("*.png")
+    }
+    path = zipped(tmp_path / "shapes.ZIP", files | {"__MACOSX/._x.png": b""})
+    assert ensemble.evaluate(path) == ensemble.evaluate(root)
+    assert ensemble.predict(path)[0]["input"] == f"{path}/{top}test/circle/10.png"
+    assert not list(cache_root().iterdir())
+
+
+def test_a_zip_of_a_lone_split_keeps_its_name(tmp_path, folder):
+    assert unpack(zipped(tmp_path / "x.zip", {"train/a/1.png": b""}), folder) == folder
+
+
+def test_a_name_without_the_utf8_flag_is_read_as_a_mac_wrote_it(tmp_path, folder):
+    path = zipped(tmp_path / "x.zip", {"cafEE/1.png": b""})
+    path.write_bytes(path.read_bytes().replace(b"EE", "é".encode()))
+    assert unpack(path, folder).name == "café"
+
+
+def test_no_member_lands_outside_the_folder(tmp_path, folder):
+    link = zipfile.ZipInfo("link")
+    link.external_attr = 0o120777 << 16
+    names = ["../up", "..\\back", f"{tmp_path}/rooted", link]
+    unpack(path := zipped(tmp_path / "x.zip", dict.fromkeys(names, b"..")), folder)
+    assert set(tmp_path.iterdir()) == {path, folder}
+    assert not (folder / "link").is_symlink()
+
+
+def test_a_member_that_understates_its_size_is_held_to_it(tmp_path, folder):
+    path = patched(zipped(tmp_path / "x.zip", {"a": bytes(10**7)}), b"PK\1\2", 24, 100)
+    with pytest.raises(ExpertGateError, match="cannot be unpacked"):
+        unpack(path, folder)
+    assert (folder / "a").stat().st_size <= 100
+
+
+CAPPED = """
+import resource, sys
+from pathlib import Path
+import psutil
+from orchestrator import ExpertGateError
+from orchestrator.archives import unpack
+from workloads.reading.images import to_pixels
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (24 << 20),) * 2)
+for path in map(Path, sys.argv[1:]):
+    try:
+        unpack(path, path.parent / "out") if path.suffix == ".zip" else to_pixels(path, 8)
+    except ExpertGateError as error:
+        print(error)
+"""
+
+
+def test_what_is_past_a_limit_is_refused_under_a_memory_cap(tmp_path, folder):
+    one = {"a": b"a"}
+    (crowded := tmp_path / "crowded.zip").write_bytes(bytes(MAX_INDEX_BYTES + 1))
+    crowded.write_bytes(crowded.read_bytes() + zipped(tmp_path / "none.zip", {}).read_bytes())
+    Image.new("1", (12_000, 12_000)).save(vast := tmp_path / "vast.png")
+    cases = {
+        patched(zipped(tmp_path / "bomb.zip", one), b"PK\1\2", 24, 3 << 30): "100 times its size",
+        patched(zipped(tmp_path / "locked.zip", one), b"PK\1\2", 8, 1): "password",
+        zipped(tmp_path / "bzip.zip", one, zipfile.ZIP_BZIP2): "other than deflate",
+        patched(crowded, b"PK\5\6", 12, MAX_INDEX_BYTES + 1): "too many files",
+        vast: "80 megapixels",
+    }
+    command = [sys.executable, "-c", CAPPED, *cases]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    for cause, line in zip(cases.values(), lines, strict=True):
+        assert cause in line
+    assert not list(folder.iterdir())
