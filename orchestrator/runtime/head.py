@@ -10,6 +10,7 @@ import re
 import signal
 import sys
 import tempfile
+import uuid
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 from unittest import mock
@@ -82,6 +83,8 @@ def _add_node(address: str, folder: str, resources: dict[str, Any]) -> int:
         "object_store_memory": 256 << 20,
         "include_log_monitor": False,
         "dashboard_agent_listen_port": 0,
+        # Each node unpacks a job's code afresh, and would delete it from under another.
+        "runtime_env_dir_name": f"code-{uuid.uuid4().hex}",
     }
     added = node.Node(parameter.RayParams(**options, **resources), shutdown_at_exit=False)
     return int(added.all_processes["raylet"][0].process.pid)
