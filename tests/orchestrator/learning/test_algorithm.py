@@ -4,17 +4,26 @@ import pytest
 
 from orchestrator import Ensemble, ExpertGateError
 from orchestrator.scratch import cache_root
+from orchestrator.store.log import Log
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
 from tests.support import contents, glyphs, learn_here, shapes, stripes, write_folders
 
 
 def with_threshold(root, threshold):
-    entry = root / "log" / "00000000.json"
-    manifest = Store(root).manifest
+    old = Store(root)
+    manifest, changes = old.manifest, old.history()
     gates = manifest.gates.model_copy(update={"lwf_threshold": threshold})
-    entry.write_text(manifest.model_copy(update={"gates": gates}).model_dump_json())
+    shutil.rmtree(root / "log")
+    Log.begin(old.files, manifest.model_copy(update={"gates": gates}))
+    new = Store(root)
+    for change in changes:
+        new.commit(*change.add)
     return root
+
+
+def weights(task):
+    return task.expert.partition("-")[0]
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -41,8 +50,8 @@ def test_distillation_is_non_zero_and_changes_the_weights(learned_copy):
         for n, how in enumerate(["lwf", "finetune", "finetune"])
     )
     assert lwf.losses["distillation"] > 0
-    assert tuned.expert == again.expert, "training repeats exactly, so a difference has a cause"
-    assert lwf.expert != tuned.expert
+    assert weights(tuned) == weights(again), "training repeats exactly, so a difference has a cause"
+    assert weights(lwf) != weights(tuned)
 
 
 @pytest.mark.parametrize("classes", [("012345", "ABCDEFGHIJ"), ("ABCDEFGHIJ", "012345")])
