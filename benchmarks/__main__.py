@@ -19,11 +19,15 @@ from benchmarks.speed import serving as http
 from benchmarks.speed import throughput as bulk
 from benchmarks.speed.bench import Bench
 from benchmarks.tables import Tables, markdown
+from benchmarks.workloads.factors import factors
+from benchmarks.workloads.thoughts import thoughts
+from benchmarks.workloads.video import video
 from orchestrator.cli.status import Status
+from orchestrator.progress import Progress
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
-Data = Annotated[Path, Option(exists=True, help="Holds images/TASK and cifar100.")]
+Data = Annotated[Path, Option(exists=True, help="Holds images/TASK, cifar100 and video/TASK.")]
 Learned = Annotated[Path | None, Option(help="The store of the 14 tasks; learned if absent.")]
 AsJson = Annotated[bool, Option("--json")]
 
@@ -34,6 +38,12 @@ class Part(StrEnum):
     PAPER = "paper"
     TRANSFER = "transfer"
     DEFAULT_SIZE = "default-size"
+
+
+class Kind(StrEnum):
+    VIDEO = "video"
+    FACTORS = "factors"
+    THOUGHTS = "thoughts"
 
 
 PARTS = {
@@ -90,6 +100,25 @@ def scale(data: Data, store: Learned = None, as_json: AsJson = False) -> None:
         new_task = image_tasks(data, ["airliners"])["airliners"].train
         measure = partial(growth.scale, scratch=Path(scratch), new_task=new_task)
         _print(_timed(measure, data, store), as_json)
+
+
+@app.command()
+def workloads(
+    data: Data,
+    only: Annotated[list[Kind] | None, Option(help="Run only these. Default: all.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """The video, factors and thoughts workloads, each beside its baselines."""
+    runs: dict[Kind, Callable[[Path, Progress], Tables]] = {
+        Kind.VIDEO: partial(video, data),
+        Kind.FACTORS: factors,
+        Kind.THOUGHTS: thoughts,
+    }
+    tables: Tables = {}
+    with tempfile.TemporaryDirectory() as scratch, Status() as status:
+        for name in only or Kind:
+            tables |= runs[name](Path(scratch, name), status)
+    _print(tables, as_json)
 
 
 @app.command()

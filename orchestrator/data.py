@@ -3,12 +3,12 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from orchestrator.store.places import is_remote
-from workloads.errors import ExpertGateError
+from workloads.errors import ExpertGateError, about
 
 MAX_NAME_LENGTH = 100
 
@@ -42,13 +42,8 @@ def spread(given: Iterable[Any]) -> Iterator[Any]:
         yield from item if paths else [item]
 
 
-@contextmanager
-def concerning(name: str) -> Iterator[None]:
-    """Say which task a message is about."""
-    try:
-        yield
-    except ExpertGateError as error:
-        raise ExpertGateError(f"Task {name!r}: {error}") from None
+def concerning(name: str) -> AbstractContextManager[None]:
+    return about(f"Task {name!r}")
 
 
 def split_name(text: str) -> tuple[str | None, str]:

@@ -11,13 +11,13 @@ from orchestrator.serving.client import session
 from orchestrator.store.places import is_remote
 from orchestrator.store.store import Store
 from workloads.errors import ExpertGateError
-from workloads.registry import DEFAULT_WORKLOAD, find_workload
+from workloads.registry import find_workload
 
 FOLDER = "expertgate-demo"
 
 
 def run_demo(
-    store: str | None, address: str | None, progress: Progress
+    workload: str, store: str | None, address: str | None, progress: Progress
 ) -> Iterator[tuple[str, Any]]:
     """Gives ("learned", task) for each task, then "evaluation", "answer" and "files"."""
     store = store or next(name for name in _numbered(FOLDER) if not Path(name).exists())
@@ -26,9 +26,9 @@ def run_demo(
     Store.check_vacant(store)
     begin(progress, "drawing the data")
     data = next(name for name in _numbered(f"{Path(store)}-data") if not Path(name).exists())
-    demo = find_workload(DEFAULT_WORKLOAD).demo(Path(data))
+    demo = find_workload(workload).demo(Path(data))
     ensemble = Ensemble.create(
-        store, address=address, gate_actors=2, progress=progress, **demo.settings
+        store, workload=workload, address=address, gate_actors=2, progress=progress, **demo.settings
     )
     with ensemble.connect():
         for task in ensemble.iter_learn(demo.tasks):

@@ -195,11 +195,12 @@ class Ensemble:
             )
         snapshot = self._context.snapshot()
         snapshot.check_not_empty()
-        from orchestrator.evaluation.report import render_report
+        from orchestrator.evaluation.report import illustrate, render_report
 
         store = {"name": Path(self.path).name, **self.describe()}
         evaluation = self._evaluate(data, columns) if data else None
-        path.write_text(render_report(store, snapshot, evaluation), "utf-8", "replace")
+        figures = illustrate(self._context.store, self._context.workload, snapshot, evaluation)
+        path.write_text(render_report(store, snapshot, evaluation, figures), "utf-8", "replace")
         return path
 
     @contextmanager

@@ -42,7 +42,7 @@ def learn_all(
             check_replacement(old[name], surveys[name], confirm)
         if not exists:
             context.found(DEFAULT_WORKLOAD, {})
-        context.workload.check(Plan(depth=options.depth))
+        context.workload.check(Plan(depth=options.depth, options=options.options))
 
         with context.gate_pool() as gates:
             from orchestrator.learning.clustered import learner_on_ray

@@ -64,6 +64,8 @@ class Predictor:
         unknown = {"known": False, "task": None, self.workload.answer_key: None, "nearest": None}
         if decision is None:
             return unknown
+        if error := decision.answer.get("error"):
+            return {"error": f"The task {decision.task!r} cannot answer. {error}"}
         nearest = {"task": decision.task, **decision.answer}
         if reject and not decision.known:
             return unknown | {"nearest": nearest}

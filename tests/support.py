@@ -5,10 +5,12 @@ import json
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import time
 from collections import defaultdict
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +30,7 @@ from workloads.base import Data
 from workloads.classification.demo import draw_glyph, draw_shape
 
 EXPERTGATE = str(Path(sys.executable).with_name("expertgate"))
-KEY = "a secret"
+KEY = "a key for tests"
 MARKUP = "<img src=x onerror=document.body.remove()>"
 
 
@@ -92,6 +94,17 @@ def run(*arguments, **options):
     """The installed command, in a new process."""
     command = [EXPERTGATE, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
+
+
+@contextmanager
+def serving():
+    """The URL of `expertgate serve`, in a new process."""
+    command = [EXPERTGATE, "serve", "--port", "0", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            yield json.loads(server.stdout.readline())["url"]
+        finally:
+            server.send_signal(signal.SIGINT)
 
 
 def json_lines(result):

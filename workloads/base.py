@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias, TypeVar
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeAlias, TypeVar
 
 from workloads.settings import GateSettings, Transfer
 
@@ -92,7 +93,7 @@ class Encoding:
     """A batch after the work that all tasks share."""
 
     features: Tensor
-    """[batch, width] in float32 on the CPU, scaled to a mean square of about 1: the gates' view."""
+    """[batch, width] in float32 on the CPU: the gates' view, in the form that their kind needs."""
     state: Any
     """Whatever the experts resume from."""
 
@@ -121,6 +122,8 @@ class GateData:
     """As many for every task."""
     notes: Sequence[str] = ()
     """Whatever is amiss in the data, in whole sentences for the user."""
+    resolution: float = 0
+    """For a Gaussian gate: a change in a feature that is smaller than this means nothing."""
 
 
 def validation_mask(folds: Tensor) -> Tensor:
@@ -151,6 +154,8 @@ class Plan:
     """A factor on the workload's own learning rate."""
     distillation: float = 1.0
     """The weight of LwF's term."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The workload's own, as the user gave them."""
 
     @property
     def open(self) -> bool:
@@ -175,7 +180,7 @@ class Trained:
     inherited: bool
     """Whether it started from the parent's weights."""
     transfer: str
-    """The method used: the plan's, "finetune", or "head" if nothing shared was tuned."""
+    """The method used: the plan's, "finetune", "head" if nothing shared was tuned, or "scratch"."""
     reason: str
     """Why it has this form, in whole sentences."""
     score: float
@@ -237,7 +242,9 @@ class Expert(Protocol):
     def answer(self, encoding: Encoding, rows: Tensor) -> list[Json]:
         """One answer for each of these rows of the batch.
 
-        A `confidence` above 0 and up to 1, if there is one, helps to decide between close gates.
+        Three keys have a meaning here, and none is needed. `confidence`, above 0 and up to 1, helps
+        to decide between close gates. `pictures` maps plain names to PNG files in base64. `error`
+        says why this expert cannot answer for the input.
         """
 
 
@@ -252,6 +259,14 @@ class Outcome:
     """From the expert of the sample's own task."""
     right_task: bool
     known: bool
+
+
+class Figure(NamedTuple):
+    """A picture for the report."""
+
+    caption: str
+    content: bytes
+    media_type: str = "image/png"
 
 
 @dataclass(frozen=True)
@@ -276,8 +291,8 @@ class Workload(Protocol):
     def __init__(self, settings: Json, weights: Weights) -> None:
         """Take up what `found` made. Nothing may download here."""
 
-    @staticmethod
-    def found(options: Mapping[str, Any]) -> Foundation:
+    @classmethod
+    def found(cls, options: Mapping[str, Any]) -> Foundation:
         """Turn the user's options into the fixed part of a new store."""
 
     @staticmethod
@@ -311,10 +326,19 @@ class Workload(Protocol):
 
     def encode(self, prepared: Sequence[Any]) -> Encoding: ...
 
-    def picture(self, prepared: Any) -> bytes:
+    def picture(self, prepared: Any) -> bytes | None:
         """A small PNG of one input, for the report."""
+        return None
+
+    def illustrate(self, saved: SavedExpert, examples: Sequence[Outcome]) -> list[Figure]:
+        """What an expert has learned, for the report. There are examples only with test data."""
+        return []
 
     def expert(self, saved: SavedExpert) -> Expert: ...
 
     def measure(self, outcome: Outcome) -> dict[str, float]:
-        """Metrics of one sample, which `evaluate` averages."""
+        """Figures of one sample."""
+
+    def summarise(self, figures: Mapping[str, Sequence[float]]) -> dict[str, float]:
+        """A task's metrics, from each figure's values over its samples."""
+        return {name: fmean(values) for name, values in figures.items()}

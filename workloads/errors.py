@@ -1,8 +1,20 @@
 """The one kind of failure that is shown to users as a message rather than a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ExpertGateError(Exception):
     """Something the user can put right. The message gives the cause, then the remedy."""
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Say what a message is about."""
+    try:
+        yield
+    except ExpertGateError as error:
+        raise ExpertGateError(f"{subject}: {error}") from None
 
 
 def first_line(error: BaseException) -> str:

@@ -6,14 +6,18 @@ from workloads.base import Workload
 from workloads.errors import ExpertGateError
 
 DEFAULT_WORKLOAD = "classification"
+GROUP = "expertgate.workloads"
+
+
+def workload_names() -> list[str]:
+    return sorted(entry_points(group=GROUP).names)
 
 
 def find_workload(name: str) -> type[Workload]:
-    installed = entry_points(group="expertgate.workloads")
-    if name not in installed.names:
-        raise ExpertGateError(
-            f"No workload named {name!r} is installed. "
-            f"Install its package, or choose from: {', '.join(sorted(installed.names))}."
-        )
-    workload: type[Workload] = installed[name].load()
-    return workload
+    for entry in entry_points(group=GROUP, name=name):
+        workload: type[Workload] = entry.load()
+        return workload
+    raise ExpertGateError(
+        f"No workload named {name!r} is installed. "
+        f"Install its package, or choose from: {', '.join(workload_names())}."
+    )

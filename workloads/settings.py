@@ -33,21 +33,23 @@ class Settings(BaseModel):
 class GateSettings(Settings):
     """How a workload wants its gates made and read. A store fixes these when it is created."""
 
-    kind: Literal["linear", "sigmoid"] = "linear"
+    kind: Literal["linear", "sigmoid", "gaussian"] = "linear"
+    """A linear gate needs features with a mean square of about 1. A Gaussian one takes them in any
+    units, with NaN for those that an input lacks."""
     rank: int = Field(128, ge=1)
-    """Units in the autoencoder's code."""
+    """Units in the autoencoder's code. A Gaussian gate needs one for each feature of its task."""
     temperature: float = Field(1 / 15, gt=0)
     """Of the softmax over gates. For linear gates, the softmax is over log errors."""
-    lwf_threshold: float = 1.0
-    """Above this relatedness a child learns by LwF; at or below it, by fine-tuning."""
+    lwf_threshold: float | None = 1.0
+    """Above this relatedness a child learns by LwF, and else by fine-tuning. None: always LwF."""
+    known_quantile: float = Field(0.975, gt=0, le=1)
+    """The share of a task's held-out inputs that its gate recognises."""
 
     # The rest concern linear gates only.
     shrinkage: float = Field(1.0, gt=0)
     """A direction with this variance is half reconstructed. Features have mean square 1."""
     joints: tuple[int, ...] = ()
     """Where the features divide into parts, which weigh alike in calling an input unknown."""
-    known_quantile: float = Field(0.975, gt=0, le=1)
-    """The share of a task's held-out inputs that its gate recognises."""
     wake_margin: float = Field(0.3, ge=0)
     """An expert is woken if its gate's error is within this fraction of the least."""
 

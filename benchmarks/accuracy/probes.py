@@ -46,7 +46,8 @@ class Probes:
 
     def after_each_task(self) -> list[Json]:
         """`evaluate` at each version, on the tasks learned by then, from one backbone pass."""
-        versions = [(self._predictor(n + 1), Evaluation()) for n in range(len(self._stream))]
+        predictors = [self._predictor(n + 1) for n in range(len(self._stream))]
+        versions = [(predictor, Evaluation(predictor.workload)) for predictor in predictors]
         for index, (task, data) in enumerate(self._stream.items()):
             batches = list(self._encode(data.test))
             for predictor, evaluation in versions[index:]:

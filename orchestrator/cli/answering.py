@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +22,7 @@ from orchestrator.cli.options import (
     StorePath,
     roles,
 )
-from orchestrator.cli.output import check_output, write_records
+from orchestrator.cli.output import check_output, check_pictures, with_files, write_records
 from orchestrator.cli.status import Status
 from orchestrator.ensemble import Ensemble
 from orchestrator.serving.settings import CACHE_MB, TIMEOUT
@@ -39,6 +40,9 @@ def predict(
     output: Annotated[
         Path | None, Option(metavar="FILE", help="Write to a .jsonl, .csv or .parquet file.")
     ] = None,
+    pictures: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the answers' pictures to this new folder.")
+    ] = None,
     columns: Columns = None,
     workers: Annotated[
         int | None, Option(min=1, metavar="N", help="Spread the inputs over N Ray Data workers.")
@@ -53,13 +57,16 @@ def predict(
     """Route each input to an expert, and answer it."""
     if output:
         check_output(output, inputs)
+    if pictures:
+        check_pictures(pictures)
     failed = False
 
     def records() -> Iterator[Json]:
         nonlocal failed
-        for record in ensemble.iter_predict(
+        answers = ensemble.iter_predict(
             *inputs, task=task, reject=reject, columns=roles(columns), workers=workers, gpu=gpu
-        ):
+        )
+        for record in with_files(answers, pictures) if pictures else answers:
             failed |= "error" in record
             if "error" in record and (output or not as_json):
                 with status.paused():
@@ -74,7 +81,8 @@ def predict(
             write_records(records(), output)
         else:
             for record in records():
-                (display.json if as_json else display.prediction)(record)
+                show = partial(display.prediction, filed=pictures is not None)
+                (display.json if as_json else show)(record)
     raise typer.Exit(int(failed))
 
 

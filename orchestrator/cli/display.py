@@ -17,7 +17,12 @@ from rich.table import Table
 from workloads.base import Json
 
 NAMED_CLASSES = 10
-METHODS = {"lwf": "Learning without Forgetting", "finetune": "fine-tuning", "head": "a head only"}
+METHODS = {
+    "lwf": "Learning without Forgetting",
+    "finetune": "fine-tuning",
+    "head": "a head only",
+    "scratch": "from scratch",
+}
 
 
 def json(result: Any) -> None:
@@ -61,11 +66,14 @@ def warnings(task: Json) -> None:
         )
 
 
-def prediction(record: Json) -> None:
+def prediction(record: Json, filed: bool = False) -> None:
+    """Its words and numbers. `filed` says that its pictures are paths."""
     if "error" in record:
         return
     answer = record if record["known"] else record["nearest"]
-    values = [_cell(v) for key, v in answer.items() if key not in ("input", "known", "gate")]
+    values = [_cell(v) for k, v in answer.items() if k != "input" and isinstance(v, str | float)]
+    if pictures := answer.get("pictures"):
+        values += pictures.values() if filed else ["(for its pictures, add --pictures DIR)"]
     verdict = "  ".join(values)
     _say(f"{record['input']}  {verdict if record['known'] else f'unknown (nearest: {verdict})'}")
 
@@ -73,7 +81,10 @@ def prediction(record: Json) -> None:
 def evaluation(metrics: Json) -> None:
     names = [name for name in metrics if name != "tasks"]
     headers = [name.removesuffix("_accuracy").replace("_", " ") for name in names]
-    rows = [[task, *(f"{own[n]:.3f}" for n in names)] for task, own in metrics["tasks"].items()]
+    rows = [
+        [task, *(f"{own[n]:.3f}" if n in own else "-" for n in names)]
+        for task, own in metrics["tasks"].items()
+    ]
     _table(["task", *headers], rows, ["mean", *(f"{metrics[name]:.3f}" for name in names)])
 
 
@@ -168,7 +179,7 @@ def health(state: Json) -> None:
 
 def _demo_answer(record: Json) -> None:
     _say("Ray Serve answered:")
-    json(record)
+    prediction(record)
 
 
 def _demo_files(files: Json) -> None:
@@ -178,7 +189,7 @@ def _demo_files(files: Json) -> None:
     _say(f"  expertgate tasks --store {store}")
     _say(f"  expertgate predict {example} --store {store}")
     _say(f"  expertgate report {data}/* --store {store}")
-    _say(f"  expertgate learn YOUR_CLASS_FOLDERS --store {store}")
+    _say(f"  expertgate learn YOUR_DATA --store {store}")
     _say(f"  expertgate serve --store {store}")
     _say(f"  curl --data-binary @{example} http://127.0.0.1:8000/predict")
 

@@ -15,8 +15,11 @@ from orchestrator.cli.options import (
     Data,
     GateActors,
     Gpu,
+    Own,
     StorePath,
+    WorkloadName,
     Yes,
+    own_options,
     roles,
 )
 from orchestrator.cli.status import Status
@@ -27,6 +30,7 @@ from workloads.registry import DEFAULT_WORKLOAD
 
 
 def demo(
+    workload: WorkloadName = DEFAULT_WORKLOAD,
     store: Annotated[
         str | None,
         Option(
@@ -40,7 +44,7 @@ def demo(
     from orchestrator.demo import run_demo
 
     with Status() as status:
-        for stage, result in run_demo(store, address, status):
+        for stage, result in run_demo(workload, store, address, status):
             with status.paused():
                 if as_json:
                     display.json({stage: result})
@@ -49,7 +53,7 @@ def demo(
 
 
 def init(
-    workload: Annotated[str, Option(metavar="NAME", help="The kind of expert.")] = DEFAULT_WORKLOAD,
+    workload: WorkloadName = DEFAULT_WORKLOAD,
     backbone: Annotated[
         str | None,
         Option(metavar="NAME", help="A timm name, or torchvision:NAME. Default: DINOv2 ViT-S/14."),
@@ -63,12 +67,14 @@ def init(
     preset: Annotated[
         str | None, Option(metavar="paper", help="Use the method as it was published.")
     ] = None,
+    own: Own = None,
     store: StorePath = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> None:
     """Create a store. Optional: `learn` creates one with the defaults."""
     options = {"backbone": backbone, "image_size": image_size, "weights": weights, "preset": preset}
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    given |= own_options(own)
     with Status() as status:
         ensemble = Ensemble.create(store, workload=workload, progress=status, **given)
     (display.json if as_json else display.created)(ensemble.describe())
@@ -100,6 +106,7 @@ def learn(
     ] = False,
     yes: Yes = False,
     columns: Columns = None,
+    own: Own = None,
     skip_unreadable: Annotated[
         bool, Option("--skip-unreadable", help="Learn without the files that cannot be read.")
     ] = False,
@@ -112,7 +119,7 @@ def learn(
     with Status() as status:
         ensemble = Ensemble(store, address=address, gate_actors=gate_actors, progress=status)
         options: Json = {"depth": depth, "parent": parent, "transfer": transfer, "tune": tune}
-        options |= {"workers": workers, "gpu": gpu}
+        options |= {"workers": workers, "gpu": gpu, "options": own_options(own)}
         options |= {"columns": roles(columns), "skip_unreadable": skip_unreadable}
 
         def confirm(loss: str) -> bool:

@@ -4,6 +4,8 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
+from workloads.registry import workload_names
+
 DEFAULT_STORE = "ensemble"
 
 StorePath = Annotated[
@@ -34,13 +36,28 @@ Columns = Annotated[
     list[str] | None,
     Option("--column", metavar="ROLE=NAME", help="A table's column, as in label=species."),
 ]
+Own = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="One of the workload's own options."),
+]
+WorkloadName = Annotated[
+    str, Option(metavar="NAME", help=f"The kind of expert: {', '.join(workload_names())}.")
+]
 Data = Annotated[
     list[str], Argument(help="For each task, a path whose last part names it, or NAME=PATH.")
 ]
 
 
 def roles(columns: list[str] | None) -> dict[str, str]:
-    pairs = [text.partition("=") for text in columns or ()]
+    return _pairs(columns, "--column", "ROLE=NAME, such as label=species")
+
+
+def own_options(given: list[str] | None) -> dict[str, str]:
+    return _pairs(given, "--set", "KEY=VALUE, such as steps=800")
+
+
+def _pairs(texts: list[str] | None, option: str, form: str) -> dict[str, str]:
+    pairs = [text.partition("=") for text in texts or ()]
     if not all(map(all, pairs)):
-        raise BadParameter("Write ROLE=NAME, such as label=species.", param_hint="--column")
-    return {role.strip().lower(): name for role, _, name in pairs}
+        raise BadParameter(f"Write {form}.", param_hint=option)
+    return {key.strip().lower(): value for key, _, value in pairs}

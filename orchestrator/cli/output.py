@@ -1,7 +1,9 @@
-"""Writes predictions to a file, in the format that its suffix names."""
+"""Writes predictions to a file, in the format that its suffix names, and pictures to a folder."""
 
+import base64
 import csv
 import json
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -25,6 +27,24 @@ def check_output(path: Path, inputs: list[str]) -> None:
         raise ExpertGateError(f"The folder {path.parent} does not exist. Create it first.")
     if path.exists() and any(path.resolve().is_relative_to(Path(x).resolve()) for x in inputs):
         raise ExpertGateError(f"{path} is among the inputs. Write to another file.")
+
+
+def check_pictures(folder: Path) -> None:
+    check_lasting(folder)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ExpertGateError(f"{folder} is not an empty folder. Give a new one for the pictures.")
+
+
+def with_files(records: Iterable[Json], folder: Path) -> Iterator[Json]:
+    """The same records, with each picture written to a file and replaced by that file's path."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, record in enumerate(records, 1):
+        pictures = (record.get("nearest") or record).get("pictures") or {}
+        for name, content in pictures.items():
+            stem = re.sub(r"[^\w-]", "_", f"{number}-{Path(record['input']).stem[:40]}-{name}")
+            (path := folder / f"{stem}.png").write_bytes(base64.b64decode(content))
+            pictures[name] = str(path)
+        yield record
 
 
 def write_records(records: Iterable[Json], path: Path) -> None:

@@ -1,7 +1,9 @@
 """Routes every test sample on its own, with no task name, and tallies the outcomes."""
 
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +11,12 @@ import torch
 from orchestrator.data import concerning
 from orchestrator.prediction import Predictor
 from orchestrator.progress import Progress, begin
-from workloads.base import Data, Encoding, Json, Outcome, Sample
+from workloads.base import Data, Encoding, Json, Outcome, Sample, Workload
 from workloads.batching import batched
-from workloads.errors import ExpertGateError
+from workloads.errors import ExpertGateError, about
 
 STRAYS_PER_TASK = 4
+EXAMPLES_PER_TASK = 2
 
 
 class Stray(NamedTuple):
@@ -22,14 +25,18 @@ class Stray(NamedTuple):
     name: str
     task: str
     taken_by: str
-    picture: bytes
+    picture: bytes | None
 
 
 class Evaluation:
-    def __init__(self) -> None:
-        self._totals: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._figures: dict[str, dict[str, array[float]]] = defaultdict(dict)
+        self._rejected: Counter[str] = Counter()
         self._routes: dict[str, Counter[str]] = defaultdict(Counter)
         self.strays: list[Stray] = []
+        self.examples: dict[str, list[Outcome]] = defaultdict(list)
+        """The first of each of a task's first few batches."""
 
     def add(
         self, predictor: Predictor, task: str, encoding: Encoding, truths: Sequence[Any]
@@ -38,20 +45,31 @@ class Evaluation:
         decisions = predictor.decide(encoding)
         strays = [row for row, decision in enumerate(decisions) if decision.task != task]
         own = iter(predictor.expert(task).answer(encoding, torch.tensor(strays)) if strays else [])
+        outcomes = []
         for truth, (route, answer, _, known) in zip(truths, decisions, strict=True):
             oracle = answer if route == task else next(own)
-            outcome = Outcome(truth, answer, oracle, route == task, known)
-            gating = {"routing_accuracy": route == task, "rejected": not known}
-            for metric, value in {**predictor.workload.measure(outcome), **gating}.items():
-                self._totals[task][metric] += value
+            if "error" in oracle:
+                raise ExpertGateError(oracle["error"])
+            outcomes.append(Outcome(truth, answer, oracle, route == task, known))
+            for name, value in self._workload.measure(outcomes[-1]).items():
+                self._figures[task].setdefault(name, array("d")).append(value)
             self._routes[task][route] += 1
+            self._rejected[task] += not known
+        if len(self.examples[task]) < EXAMPLES_PER_TASK:
+            self.examples[task].append(outcomes[0])
         return [decision.task for decision in decisions]
 
     def metrics(self) -> Json:
-        """For each task, and at the top level their mean over tasks."""
-        tasks = {task: self._per_sample(task, totals) for task, totals in self._totals.items()}
-        names = next(iter(tasks.values()))
-        means = {name: sum(own[name] for own in tasks.values()) / len(tasks) for name in names}
+        """For each task, and at the top level their mean over the tasks that have them."""
+        tasks = {
+            task: self._workload.summarise(self._figures[task])
+            | self._per_sample(
+                task, {"routing_accuracy": routes[task], "rejected": self._rejected[task]}
+            )
+            for task, routes in self._routes.items()
+        }
+        names = dict.fromkeys(name for own in tasks.values() for name in own)
+        means = {name: fmean(own[name] for own in tasks.values() if name in own) for name in names}
         return {**means, "tasks": tasks}
 
     def confusion(self) -> dict[str, dict[str, float]]:
@@ -63,7 +81,7 @@ class Evaluation:
 
 
 def evaluate(predictor: Predictor, data: Mapping[str, Data], progress: Progress) -> Evaluation:
-    evaluation, workload = Evaluation(), predictor.workload
+    evaluation, workload = Evaluation(predictor.workload), predictor.workload
     for task, source in data.items():
         advance = begin(progress, f"{task}: evaluating")
         strays: list[Stray] = []
@@ -83,7 +101,5 @@ def evaluate(predictor: Predictor, data: Mapping[str, Data], progress: Progress)
 
 
 def _prepare(predictor: Predictor, sample: Sample) -> Any:
-    try:
+    with about(sample.name):
         return predictor.workload.prepare(sample.load())
-    except ExpertGateError as error:
-        raise ExpertGateError(f"{sample.name}: {error}") from None

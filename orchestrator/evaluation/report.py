@@ -3,18 +3,39 @@
 import base64
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import islice
 
 import jinja2
 
 from orchestrator.evaluation.metrics import Evaluation
 from orchestrator.store.records import Snapshot, Task
-from workloads.base import Json
+from orchestrator.store.store import Store
+from orchestrator.store.tensors import load_expert
+from workloads.base import Figure, Json, Workload
 
 MAX_GRID = 40
 """Beyond this many tasks, the two grids show those that are most often confused or related."""
 
 
-def render_report(store: Json, snapshot: Snapshot, evaluation: Evaluation | None) -> str:
+def illustrate(
+    store: Store, workload: Workload, snapshot: Snapshot, evaluation: Evaluation | None
+) -> dict[str, list[Figure]]:
+    """The workload's own pictures of the tasks that were evaluated, or else of the newest."""
+    examples = evaluation.examples if evaluation else {}
+    names = list(islice(examples, MAX_GRID)) or list(snapshot.tasks)[-MAX_GRID:]
+    drawn = {
+        name: workload.illustrate(load_expert(store, snapshot.task(name)), examples.get(name, []))
+        for name in names
+    }
+    return {name: figures for name, figures in drawn.items() if figures}
+
+
+def render_report(
+    store: Json,
+    snapshot: Snapshot,
+    evaluation: Evaluation | None,
+    figures: Mapping[str, list[Figure]],
+) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("orchestrator.evaluation", "."),
         autoescape=True,
@@ -35,6 +56,7 @@ def render_report(store: Json, snapshot: Snapshot, evaluation: Evaluation | None
         children=children,
         relatedness=_grid({name: _relatives(snapshot, name) for name in snapshot.tasks}),
         evaluation=evaluation,
+        figures=figures,
         confusion=_grid(evaluation.confusion()) if evaluation else None,
     )
 

@@ -8,6 +8,7 @@ from typing import Any
 from cachetools import LRUCache, cachedmethod
 from torch import Tensor
 
+from orchestrator.gating.gaussian import GaussianGates
 from orchestrator.gating.linear import recognises
 from orchestrator.gating.rivalry import NEIGHBOURS, Portrait, SharedMetric, doubt
 from orchestrator.gating.routing import Gates, Score, gate_probabilities
@@ -26,6 +27,10 @@ class PaperArbiter:
 
     def __init__(self, store: Store, snapshot: Snapshot, gates: Gates) -> None:
         self._settings = store.manifest.gates
+        self._store, self._snapshot, self._gates = store, snapshot, gates
+        # Not lru_cache, whose cycle would keep these alive long after the next version has come.
+        self._turn = threading.Condition()
+        self._loaded: LRUCache[Any, Weights] = LRUCache(256)
 
     def rivals(self, scores: Sequence[Score]) -> list[str]:
         """The tasks whose experts are woken for one input."""
@@ -41,16 +46,30 @@ class PaperArbiter:
         """For inputs that this task's gate reconstructs best."""
         return [True] * len(features)
 
+    @cachedmethod(lambda self: self._loaded, condition=lambda self: self._turn)
+    def _gate(self, task: str) -> Weights:
+        return load_weights(self._store, self._snapshot.task(task).gate)
+
+
+class GaussianArbiter(PaperArbiter):
+    """The likeliest task wins, and an input that is far out in its tails is unknown."""
+
+    def probabilities(
+        self, features: Tensor, scores: Sequence[Score], confidences: Mapping[str, float]
+    ) -> dict[str, float]:
+        log_errors = {score.task: math.log(score.error) for score in scores}
+        return gate_probabilities(log_errors, 1 / int((~features.isnan()).sum()))
+
+    def known(self, features: Tensor, task: str) -> list[bool]:
+        gate = self._gate(task)
+        return (GaussianGates.one(gate).distances(features)[:, 0] <= gate["threshold"]).tolist()
+
 
 class LinearArbiter(PaperArbiter):
     """Hears every gate that is nearly as good as the best, and may call an input unknown."""
 
     def __init__(self, store: Store, snapshot: Snapshot, gates: Gates) -> None:
         super().__init__(store, snapshot, gates)
-        self._store, self._snapshot, self._gates = store, snapshot, gates
-        # Not lru_cache, whose cycle would keep these alive long after the next version has come.
-        self._turn = threading.Condition()
-        self._loaded: LRUCache[Any, Weights] = LRUCache(256)
         self._metrics: LRUCache[Any, SharedMetric] = LRUCache(32)
         self._portraits: LRUCache[Any, Portrait] = LRUCache(1024)
 
@@ -83,10 +102,6 @@ class LinearArbiter(PaperArbiter):
     def known(self, features: Tensor, task: str) -> list[bool]:
         return recognises(self._gate(task), features, self._settings.joints).tolist()
 
-    @cachedmethod(lambda self: self._loaded, condition=lambda self: self._turn)
-    def _gate(self, task: str) -> Weights:
-        return load_weights(self._store, self._snapshot.task(task).gate)
-
     @cachedmethod(lambda self: self._metrics, condition=lambda self: self._turn)
     def _metric(self, task: str) -> SharedMetric:
         errors = self._gates.total_errors(self._snapshot.version, self._gate(task)["means"])
@@ -99,4 +114,4 @@ class LinearArbiter(PaperArbiter):
         return self._metric(best).portrait(self._gate(task))
 
 
-ARBITERS = {"linear": LinearArbiter, "sigmoid": PaperArbiter}
+ARBITERS = {"linear": LinearArbiter, "sigmoid": PaperArbiter, "gaussian": GaussianArbiter}

@@ -10,6 +10,8 @@ from torch import Tensor
 from orchestrator.store.records import Version
 
 BEST_FEW = 5
+UNRELATED = -999.0
+"""The formula has no floor, and below this its digits say nothing."""
 
 
 class Score(NamedTuple):
@@ -48,4 +50,4 @@ def gate_probabilities(errors: Mapping[str, float], temperature: float) -> dict[
 
 def relatedness(own_error: float, other_error: float) -> float:
     """Rel(k, a) = 1 - (Er_a - Er_k) / Er_k, from mean errors on the validation data of k."""
-    return 1 - (other_error - own_error) / own_error
+    return max(UNRELATED, 1 - (other_error - own_error) / own_error)

@@ -69,7 +69,8 @@ class Learner:
             relatives = dict(islice(related.items(), RELATIVES))
             takes_from = self._takes_from(old, relatives, gate)
             parent = options.parent or next(iter(related), None)
-            close = parent is not None and related.get(parent, -math.inf) > settings.lwf_threshold
+            threshold = settings.lwf_threshold
+            close = parent is not None and (threshold is None or related[parent] > threshold)
             method: Transfer = "lwf" if close else "finetune"
 
             plans = self._plans(old, parent, method, options)
@@ -83,7 +84,7 @@ class Learner:
             takes_from=takes_from,
             parent=parent if trained.inherited else None,
             transfer=trained.transfer,
-            reason=explain(related, parent, options, settings.lwf_threshold, plans, plan, trained),
+            reason=explain(related, parent, options, threshold, plans, plan, trained),
             notes=list(samples.notes),
             losses=trained.losses,
             details=trained.expert.details,
@@ -112,6 +113,7 @@ class Learner:
             transfer=method if options.transfer == "auto" else options.transfer,
             insist=options.parent is not None or options.transfer == "lwf",
             depth=options.depth,
+            options=options.options,
         )
         return [default, *alternatives(default, self.workload.choices(seed), options)]
 

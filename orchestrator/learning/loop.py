@@ -97,7 +97,9 @@ class Loop:
         course.over, course.latest = True, {}
 
         if not course.best:
-            raise ExpertGateError("Training diverged in its first epoch. Try a smaller --depth.")
+            raise ExpertGateError(
+                "Training diverged in its first epoch. Check the data, or lower --depth."
+            )
         lesson.objective.load_state_dict(course.best)
         return Fit(course.score, course.losses)
 

@@ -1,6 +1,6 @@
 """What a user may ask of `learn`."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -26,6 +26,8 @@ class LearnOptions(Settings):
     columns: dict[str, str] | None = None
     """For a table: the column that plays each role."""
     skip_unreadable: bool = False
+    options: dict[str, Any] = Field(default_factory=dict)
+    """The workload's own."""
 
     def check(self, tasks: set[str]) -> None:
         """`tasks` are those that could be the parent."""

@@ -34,7 +34,7 @@ def explain(
     related: Mapping[str, float],
     parent: str | None,
     options: LearnOptions,
-    threshold: float,
+    threshold: float | None,
     plans: Sequence[Plan],
     plan: Plan,
     trained: Trained,
@@ -46,7 +46,7 @@ def explain(
         why = f"{role} is {parent}, with relatedness {related[parent]:.2f}"
         if trained.inherited and options.transfer != "auto":
             why += "; the method is the one asked for"
-        elif trained.inherited and not searched:
+        elif trained.inherited and not searched and threshold is not None:
             side = "above" if related[parent] > threshold else "not above"
             why += f", which is {side} the threshold of {threshold:g} for LwF"
     if searched:

@@ -35,7 +35,7 @@ def teamed() -> Iterator[int]:
     else:
         host, port = broadcast_from_rank_zero(("", 0))
         store = TCPStore(host, port, size)
-    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     try:
         yield rank

@@ -77,7 +77,7 @@ class Service:
             decision = await self.engine.decide(predictor, prepared, options.task)
         # The gates' verdict counts, whether or not the caller wants to hear it.
         self.tally.note("inputs", outcome="known" if decision and decision.known else "unknown")
-        if (record := predictor.record(decision, options.reject))["known"]:
+        if (record := predictor.record(decision, options.reject)).get("known"):
             self.tally.note("routes", task=record["task"])
         return record
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from workloads.base import Advance, Data, Sample, Survey
 from workloads.classification.data.sources import read_split
-from workloads.errors import ExpertGateError
+from workloads.errors import ExpertGateError, about
 from workloads.reading.images import to_pixels
 
 MIN_IMAGES = 10
@@ -52,10 +52,8 @@ def training_samples(data: Data) -> Iterator[tuple[Sample, bool]]:
 
 
 def sample_pixels(sample: Sample, size: int) -> Tensor:
-    try:
+    with about(sample.name):
         return to_pixels(sample.load(), size)
-    except ExpertGateError as error:
-        raise ExpertGateError(f"{sample.name}: {error}") from None
 
 
 def _samples(data: Data) -> Iterator[tuple[Sample, bool]]:

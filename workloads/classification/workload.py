@@ -27,6 +27,7 @@ from workloads.base import (
     Trained,
     Trainer,
     Weights,
+    Workload,
 )
 from workloads.batching import batched
 from workloads.classification.backbone import (
@@ -52,15 +53,15 @@ WINDOW_PIXELS = 64 * 224**2
 """A window's activations are all in memory at once: 170 MB for the default backbone."""
 
 
-class Classification:
+class Classification(Workload):
     answer_key = "label"
 
     def __init__(self, settings: Json, weights: Weights) -> None:
         self.backbone = Backbone(BackboneSettings.model_validate(settings), weights)
         self.window = max(1, min(MAX_WINDOW, WINDOW_PIXELS // self.backbone.settings.image_size**2))
 
-    @staticmethod
-    def found(options: Mapping[str, Any]) -> Foundation:
+    @classmethod
+    def found(cls, options: Mapping[str, Any]) -> Foundation:
         settings, weights = fetch_backbone(BackboneOptions.parse(options))
         gates = PAPER_GATES
         if settings.preset != "paper":
@@ -82,6 +83,8 @@ class Classification:
         return GateData(cache.gate_features, cache.labels, cache.folds, others.forms(), cache.notes)
 
     def check(self, plan: Plan) -> None:
+        if plan.options:
+            raise ExpertGateError("Classification has no options to --set. Leave it out.")
         check_depth(plan, len(self.backbone))
 
     def train(self, folder: Path, plan: Plan, trainer: Trainer) -> Trained:

@@ -1,7 +1,7 @@
 """Which files count, and which split a name stands for."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Literal
@@ -9,6 +9,7 @@ from typing import Literal
 from workloads.errors import ExpertGateError
 
 Split = Literal["train", "validation", "test"]
+LEARNED: tuple[Split, ...] = ("train", "validation")
 
 SPLIT_NAMES: dict[str, Split] = {
     "train": "train",
@@ -40,6 +41,35 @@ def split_files(root: Path, files: list[Path]) -> dict[Split, list[Path]]:
                 "Give each task's folder on its own, or move one task's files into one folder."
             )
     return splits
+
+
+def files_of(
+    source: object, split: Split | None, wanted: Callable[[Path], bool], layouts: str
+) -> list[Path]:
+    """One split's files, or all. Data with no splits serves whole as either train or test."""
+    if not isinstance(source, str | PathLike):
+        raise ExpertGateError(f"A {type(source).__name__} cannot be read. {layouts}")
+    root = existing(source)
+    if not (files := list(filter(wanted, walk(root) if root.is_dir() else [root]))):
+        raise ExpertGateError(f"{root} holds nothing that can be read. {layouts}")
+    if split is None:
+        return files
+    splits = {file: _split_of(file.relative_to(root)) for file in files}
+    if not any(splits.values()):
+        return [] if split == "validation" else files
+    if stray := next((file for file in files if not splits[file]), None):
+        raise ExpertGateError(
+            f"{stray} is in no split, though other files are. Move it to train, validation or test."
+        )
+    if split != "validation" and split not in splits.values():
+        raise ExpertGateError(
+            f"{root} has no {split} split. Add one, or give the part to use, as NAME=PATH."
+        )
+    return [file for file in files if splits[file] == split]
+
+
+def _split_of(relative: Path) -> Split | None:
+    return next(filter(None, map(split_named, relative.parts)), None)
 
 
 def existing(name: str | PathLike[str]) -> Path:

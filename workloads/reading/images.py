@@ -3,7 +3,8 @@
 import io
 import struct
 import warnings
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 import pillow_heif
@@ -49,6 +50,21 @@ def is_image(path: Path) -> bool:
     except FAULTS:
         return False
     return path.is_file()
+
+
+def names_an_image(cell: str) -> bool:
+    return PurePosixPath(cell).suffix.lower() in SUFFIXES
+
+
+def in_cell(cell: Any, folder: Path) -> bytes | Path:
+    """What a table's cell holds: an image's bytes, its path from that folder, or a struct."""
+    if isinstance(cell, dict):
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, bytes):
+        return cell
+    if isinstance(cell, str) and cell:
+        return folder / cell.replace("\\", "/")
+    raise ExpertGateError("This row has no image. Give it an image's bytes or path, or drop it.")
 
 
 def to_pixels(source: Source, size: int) -> Tensor:

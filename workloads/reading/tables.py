@@ -1,6 +1,7 @@
 """Tables with named columns, in Parquet or as a spreadsheet saves them, read a little at a time."""
 
 import csv
+import io
 import json
 import re
 from abc import ABC, abstractmethod
@@ -51,6 +52,11 @@ class Table(ABC):
             raise self.lacks(role, given[role])
         return None
 
+    def need(self, role: str, given: Mapping[str, str], usual: Iterable[str] = ()) -> int:
+        if (found := self.find(role, given, usual)) is None:
+            raise self.lacks(role)
+        return found
+
     def lacks(self, role: str, name: str | None = None) -> ExpertGateError:
         return ExpertGateError(
             f"{self.path} has no {name or role!r} column, only {', '.join(map(repr, self.names))}. "
@@ -93,34 +99,37 @@ class Parquet(Table):
 class Sheet(Table):
     """CSV or TSV, with every cell as text. Its header is the last line before the data."""
 
-    def __init__(self, path: Path, is_data: Callable[[list[str]], bool]) -> None:
-        self.path = path
+    def __init__(self, source: Path | bytes, is_data: Callable[[list[str]], bool]) -> None:
+        self._source = source
+        self.path = source if isinstance(source, Path) else Path("The input")
         with self._opened() as file:
             head = list(islice(file, HEAD_LINES))
             layouts = {each: _layout(_lines(head, each), is_data) for each in SEPARATORS}
-        self._separator = max(layouts, key=lambda each: layouts[each].width)
-        _, self._start, header, self.example = layouts[self._separator]
+        self.separator = max(layouts, key=lambda each: layouts[each].merit)
+        _, self._start, header, self.example = layouts[self.separator]
         self.names = header or [str(place + 1) for place in range(len(self.example))]
         self.has_header = bool(header)
 
     def rows(self, columns: Sequence[int]) -> Iterator[Row]:
         width = len(self.names)
         with self._opened() as file:
-            for line, cells in _lines(file, self._separator):
+            for line, cells in _lines(file, self.separator):
                 if line < self._start or cells == self.names:
                     continue
                 place = f"{self.path}, line {line}"
                 if any(cells[width:]):
                     raise ExpertGateError(
                         f"{place} has more cells than the {width} columns. "
-                        f"Put quotes round any value that holds a {self._separator!r}."
+                        f"Put quotes round any value that holds a {self.separator!r}."
                     )
                 yield Row(place, [cells[at] if at < len(cells) else "" for at in columns])
 
     @contextmanager
     def _opened(self) -> Iterator[Iterable[str]]:
         try:
-            with self.path.open(encoding="utf-8-sig", newline="") as file:
+            source = self._source
+            raw = source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
+            with io.TextIOWrapper(raw, "utf-8-sig", newline="") as file:
                 yield file
         except UnicodeDecodeError:
             raise ExpertGateError(f'{self.path} is not UTF-8. Save it as "CSV UTF-8".') from None
@@ -139,6 +148,10 @@ def is_sheet(path: Path) -> bool:
     return path.suffix.lower() in (".csv", ".tsv", ".tab") and not path.is_dir()
 
 
+def is_table(path: Path) -> bool:
+    return is_parquet(path) or is_sheet(path)
+
+
 def check_roles(given: Mapping[str, str], roles: Sequence[str]) -> None:
     if unknown := [role for role in given if role not in roles]:
         raise ExpertGateError(
@@ -152,6 +165,11 @@ class _Layout(NamedTuple):
     """The line of the first data."""
     header: list[str]
     example: list[str]
+
+    @property
+    def merit(self) -> tuple[bool, int]:
+        """A wrong separator may part the data too, as a decimal comma does, but not its header."""
+        return 2 <= self.width <= len(self.header), self.width
 
 
 def _layout(lines: Iterable[tuple[int, list[str]]], is_data: Callable[..., bool]) -> _Layout:

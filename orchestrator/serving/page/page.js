@@ -33,17 +33,20 @@ async function call(path, options) {
 
 function verdict(record) {
   const { input, known, gate, version, nearest, ...own } = record;
-  const { task, confidence, ...answer } = known ? own : (nearest ?? {});
+  const { task, confidence, pictures, ...answer } = known ? own : (nearest ?? {});
   const said = Object.values(answer).filter((value) => typeof value === "string").join(", ");
   const sure = confidence === undefined ? "" : ` ${percent(confidence)} sure of the label.`;
   if (!known) {
-    const guess = nearest ? `The nearest is ${said}, of the task ${task}.` : "There are no tasks yet.";
+    const guess = nearest ? (said ? `The nearest is ${said}, of the task ${task}.` : `The nearest task is ${task}.`) : "There are no tasks yet.";
     return [make("h3", {}, "Unknown"), make("p", {}, guess)];
   }
   const bars = Object.entries(gate).sort((a, b) => b[1] - a[1]).map(([name, value]) =>
     make("div", { className: "gate" }, make("span", {}, name), make("progress", { value }), make("span", {}, percent(value))),
   );
-  return [make("h3", {}, said), make("p", {}, "Task ", make("b", {}, task), ".", sure), note("The gates' probabilities"), ...bars];
+  const drawn = Object.entries(pictures ?? {}).map(([name, png]) =>
+    make("img", { className: "drawn", src: `data:image/png;base64,${png}`, alt: name, title: name }),
+  );
+  return [make("h3", {}, said), ...drawn, make("p", {}, "Task ", make("b", {}, task), ".", sure), note("The gates' probabilities"), ...bars];
 }
 
 function addCard(file) {

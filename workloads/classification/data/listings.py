@@ -9,7 +9,7 @@ from typing import Any
 from workloads.base import Sample
 from workloads.errors import ExpertGateError
 from workloads.reading.files import SPLIT_NAMES, Split, children, split_named
-from workloads.reading.images import SUFFIXES
+from workloads.reading.images import in_cell, names_an_image
 from workloads.reading.tables import Parquet, Row, Sheet, Table, is_parquet
 
 USUAL_NAMES = {
@@ -18,10 +18,6 @@ USUAL_NAMES = {
     "split": ("subset", "set", "partition", "usage", "data set"),
 }
 PROBED_ROWS = 20
-
-
-def names_an_image(cell: str) -> bool:
-    return PurePosixPath(cell).suffix.lower() in SUFFIXES
 
 
 def sheet_of_images(path: Path) -> Sheet:
@@ -64,7 +60,7 @@ class Listing:
     def _sample(self, place: str, cell: Any, label: str | None = None) -> Sample:
         is_path = isinstance(self._table, Sheet) and cell
         name = str(self._folder / _posix(cell)) if is_path else place
-        return Sample(name, partial(_image, cell, self._folder), label)
+        return Sample(name, partial(in_cell, cell, self._folder), label)
 
     def _find(self, role: str) -> int | None:
         return self._table.find(role, self._given, USUAL_NAMES[role])
@@ -147,16 +143,6 @@ def _label(place: str, value: Any, categories: list[str] | None) -> str:
             f"{place} ends a label that runs over several lines. Look for a stray quote above it."
         )
     return str(value)
-
-
-def _image(cell: Any, folder: Path) -> bytes | Path:
-    if isinstance(cell, dict):
-        cell = cell.get("bytes") or cell.get("path")
-    if isinstance(cell, bytes):
-        return cell
-    if isinstance(cell, str) and cell:
-        return folder / _posix(cell)
-    raise ExpertGateError("This row has no image. Give it an image's bytes or path, or drop it.")
 
 
 def _posix(path: str) -> str:

@@ -19,7 +19,7 @@ from workloads.classification.data.objects import object_sample, read_dataset
 from workloads.errors import ExpertGateError
 from workloads.reading.files import Split, children, existing, split_files, walk
 from workloads.reading.images import is_image
-from workloads.reading.tables import check_roles, is_parquet, is_sheet
+from workloads.reading.tables import check_roles, is_parquet, is_sheet, is_table
 
 LAYOUTS = (
     "Give a folder that holds one folder of images for each class, a zip of that, "
@@ -57,8 +57,9 @@ def read_inputs(data: Data) -> Iterator[Sample]:
         yield from read_dataset(source, labelled=False)
     else:
         for file in _input_files(existing(source)):
-            is_table = is_parquet(file) or is_sheet(file)
-            yield from Listing(file, data.columns).inputs() if is_table else [file_sample(file)]
+            yield from (
+                Listing(file, data.columns).inputs() if is_table(file) else [file_sample(file)]
+            )
 
 
 def _input_files(path: Path) -> list[Path]:
@@ -73,7 +74,7 @@ def _parts(data: Data) -> Parts:
     if not isinstance(data.source, str | PathLike):
         return {None: [read_dataset(data.source)]}
     root = existing(data.source)
-    if is_parquet(root) or is_sheet(root):
+    if is_table(root):
         return _listed([root], data)
     if not root.is_dir():
         raise ExpertGateError(f"{root} is a single file, not a task's data. {LAYOUTS}")

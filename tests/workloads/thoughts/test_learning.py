@@ -1,0 +1,88 @@
+import re
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from benchmarks.workloads.graphs import f1, true_graph
+from orchestrator.store.store import Store
+from orchestrator.store.tensors import load_weights
+from tests.support import MARKUP
+from workloads.thoughts import attention, worlds
+from workloads.thoughts.graph import draw_graph
+
+STEPS = 600
+WORLD = worlds.make_world(0, 12)
+NEAR = worlds.changed(WORLD, 3, seed=5)
+
+
+@pytest.fixture(scope="module")
+def logs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("logs")
+    for name, world in {"old": WORLD, "near": NEAR}.items():
+        worlds.write_log(root / name / "train.csv", worlds.run(world, 300, seed=0))
+        worlds.write_log(root / name / "test.csv", worlds.run(world, 50, seed=1))
+    return {name: root / name for name in ("old", "near")}
+
+
+@pytest.fixture(scope="module")
+def ensemble(teach, logs):
+    return teach("thoughts", logs, steps=STEPS)
+
+
+def rows(world):
+    steps = worlds.run(world, 1, seed=2)[0, :2].tolist()
+    return [{f"X{at}": value for at, value in reversed(list(enumerate(row)))} for row in steps]
+
+
+def test_the_graph_is_found(ensemble):
+    for task, world in zip(ensemble.tasks(), [WORLD, NEAR], strict=True):
+        assert f1(task["graph"], true_graph(world)) > 0.9
+
+
+def test_without_a_price_on_attention_it_is_not(teach, logs, monkeypatch):
+    monkeypatch.setattr(attention, "SPARSITY", 0)
+    [task] = teach("thoughts", {"old": logs["old"]}, steps=STEPS).tasks()
+    assert f1(task["graph"], true_graph(WORLD)) < 0.8
+
+
+def test_lwf_keeps_just_the_rules_that_still_hold(ensemble):
+    store = Store(ensemble.path)
+    old, new = (load_weights(store, task.expert) for task in store.snapshot().tasks.values())
+    same = (old["networks.middle"] == new["networks.middle"]).flatten(1).all(1)
+    assert not same[:3].any()
+    assert same[3:].sum() >= 8
+    assert (ensemble.tasks()[1]["parent"], ensemble.tasks()[1]["transfer"]) == ("old", "lwf")
+
+
+def test_regimes_are_told_apart_and_the_verifier_is_calibrated(ensemble, logs):
+    metrics = ensemble.evaluate(logs)
+    assert metrics["routing_accuracy"] > 0.9
+    assert metrics["error_ratio"] < 0.05
+    assert metrics["verified"] == pytest.approx(0.9, abs=0.04)
+
+
+def test_a_statement_names_its_reasons_and_is_verified(ensemble):
+    earlier, latest = rows(WORLD)
+    [answer] = ensemble.predict({"rows": [earlier, latest], "target": "x5"}, task="old")
+    expected = 1.3 * np.tanh(WORLD[5] @ [latest[f"X{at}"] for at in range(12)])
+    claim, reasons = answer["statement"].split("because")
+    assert float(re.match(r"x5 will be about (\S+)", claim)[1]) == pytest.approx(expected, abs=0.15)
+    assert set(re.findall(r"x\d+", reasons)) == set(true_graph(WORLD)["x5"])
+
+    [spoiled] = ensemble.predict({"rows": [earlier, latest | {"X5": 3}]}, task="old")
+    assert abs(answer["verdicts"]["x5"]["z"]) < 3 < spoiled["verdicts"]["x5"]["z"]
+    assert not spoiled["verdicts"]["x5"]["holds"]
+
+
+def test_another_regime_is_unknown_and_a_missing_column_is_named(ensemble):
+    lacking = [{name: v for name, v in row.items() if name != "X3"} for row in rows(WORLD)]
+    strange, short = ensemble.predict({"rows": rows(worlds.make_world(9, 12))}, {"rows": lacking})
+    assert (strange["known"], strange["statement"]) == (False, None)
+    assert "missing: 'x3'" in short["error"]
+
+
+def test_names_stay_text_in_the_graph():
+    drawing = ElementTree.fromstring(draw_graph({MARKUP: ["a\0&"], "a\0&": ["a\0&"]}))
+    assert [text.text for text in drawing.findall(".//{*}text")] == [MARKUP[:16], "a&"]
+    assert len(drawing.findall("{*}path")) == 1

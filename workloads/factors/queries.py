@@ -1,0 +1,61 @@
+"""What an expert is asked."""
+
+import base64
+import binascii
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from workloads.errors import ExpertGateError, first_line
+from workloads.factors.states import to_state
+
+MAX_ACTIONS = 1000
+MAX_COMMAS = 4000
+"""More than a query needs. A long list would take many times its size to parse."""
+FORM = 'Write {"state": STATE}, and add "actions": [NAME, ...] or "next_state": STATE.'
+
+
+class Query(NamedTuple):
+    state: Tensor
+    actions: Sequence[str] = ()
+    """To predict the outcome of."""
+    next_state: Tensor | None = None
+    """To recover the actions that led to."""
+
+
+def to_query(given: Any) -> Query:
+    """From a mapping, the same as JSON, or just a state."""
+    if isinstance(given, Path) and given.suffix.lower() == ".json":
+        given = given.read_bytes()
+    if isinstance(given, bytes) and given.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] == b"{":
+        given = _parse(given)
+    if not isinstance(given, Mapping):
+        return given if isinstance(given, Query) else Query(to_state(given))
+    if "state" not in given or given.keys() - Query._fields:
+        raise ExpertGateError(f"The query has the keys {list(given)[:5]}. {FORM}")
+    actions, after = given.get("actions", []), given.get("next_state")
+    if not isinstance(actions, list | tuple) or len(actions) > MAX_ACTIONS:
+        raise ExpertGateError(f"The actions are not a list of up to {MAX_ACTIONS}. {FORM}")
+    return Query(
+        _state(given["state"]), list(map(str, actions)), None if after is None else _state(after)
+    )
+
+
+def _parse(content: bytes) -> Any:
+    try:
+        if content.count(b",") > MAX_COMMAS:
+            raise ValueError("it holds too many values")
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ExpertGateError(f"The JSON cannot be read ({first_line(error)}). {FORM}") from None
+
+
+def _state(given: Any) -> Tensor:
+    """Text is never a path, since it may come from a request."""
+    try:
+        return to_state(base64.b64decode(given, validate=True) if isinstance(given, str) else given)
+    except (binascii.Error, ValueError):
+        raise ExpertGateError("A state in text is an image file in base64. Encode it.") from None

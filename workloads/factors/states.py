@@ -1,0 +1,68 @@
+"""A state is a [height, width, 3] picture with values from 0 to 1, or a short vector."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from workloads.errors import ExpertGateError
+from workloads.reading.images import in_cell, to_image
+
+MAX_SIDE = 32
+MAX_VALUES = 256
+GATE_SIDE, GATE_COLOUR_SIDE = 12, 4
+PICTURE_FEATURES = GATE_SIDE**2 + 3 * GATE_COLOUR_SIDE**2 + 2
+PIXEL_RESOLUTION = 0.03
+
+
+def from_cell(cell: Any, folder: Path) -> Tensor:
+    """A spreadsheet holds a vector as the text `[1, 2]`."""
+    if isinstance(cell, str) and cell.startswith("["):
+        with suppress(ValueError, RecursionError):
+            return to_state(json.loads(cell))
+        raise ExpertGateError(f"{cell[:40]!r} is not a list of numbers. Write it as [0.5, 2].")
+    return to_state(cell if isinstance(cell, list | int | float) else in_cell(cell, folder))
+
+
+def to_state(given: Any) -> Tensor:
+    if isinstance(given, Path | bytes | Image.Image):
+        return torch.from_numpy(np.array(to_image(given, MAX_SIDE))) / 255
+    try:
+        values = torch.from_numpy(np.array(given, dtype=float)).float().flatten()
+    except (ValueError, TypeError, OverflowError):
+        raise ExpertGateError("A state is an image or a list of numbers. Give either.") from None
+    if not 0 < len(values) <= MAX_VALUES:
+        raise ExpertGateError(
+            f"A state has from 1 to {MAX_VALUES} numbers, and this has {len(values)}. "
+            "Give a picture as an image file."
+        )
+    if not values.isfinite().all():
+        raise ExpertGateError("The state has a value that is missing or not finite. Mend it.")
+    return values
+
+
+def describe(shape: tuple[int, ...]) -> str:
+    return f"a picture of {shape[1]}x{shape[0]}" if shape[1:] else f"a list of {shape[0]} numbers"
+
+
+def gate_features(state: Tensor) -> Tensor:
+    """Pictures and vectors have places of their own, so that each lacks the other's features."""
+    features = torch.full([PICTURE_FEATURES + MAX_VALUES], torch.nan)
+    if state.dim() == 1:
+        features[PICTURE_FEATURES:][: len(state)] = state
+        return features
+    planes = state.movedim(-1, 0)
+    light = planes.mean(0, keepdim=True)
+    views = [
+        F.adaptive_avg_pool2d(light, GATE_SIDE),
+        F.adaptive_avg_pool2d(planes - light, GATE_COLOUR_SIDE),
+        torch.tensor(state.shape[:2]),
+    ]
+    features[:PICTURE_FEATURES] = torch.cat([view.flatten() for view in views])
+    return features
