@@ -1,6 +1,7 @@
 """Tables of (state, action, next state) rows."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,7 @@ USUAL_NAMES = {
     "next_state": ("next observation", "next obs"),
     "behaviour_prob": ("behavior prob",),
 }
-TRUE_FACTOR = "factor_"
+TRUE_FACTOR = re.compile(r"factor[\s_-]", re.IGNORECASE)
 
 
 class Transition(NamedTuple):
@@ -43,7 +44,7 @@ def read_transitions(data: Data, split: Split) -> Iterator[Transition]:
         table = _open(path)
         needed = [table.need(r, data.columns, USUAL_NAMES[r]) for r in list(USUAL_NAMES)[:3]]
         chance = table.find("behaviour_prob", data.columns, USUAL_NAMES["behaviour_prob"])
-        extra = {n: at for at, n in enumerate(table.names) if n.lower().startswith(TRUE_FACTOR)}
+        extra = {n: at for at, n in enumerate(table.names) if TRUE_FACTOR.match(n)}
         extra = (extra if split == "test" else {}) | ({} if chance is None else {"": chance})
         for place, (state, action, after, *rest) in table.rows([*needed, *extra.values()]):
             with about(place):

@@ -117,7 +117,7 @@ class Factors(Standalone):
             metrics["action_accuracy"] = fmean(figures["right"])
             metrics["error_ratio"] = sum(figures["miss"]) / sum(figures["change"])
         learned = [own for name, own in figures.items() if name.startswith("learned ")]
-        true = [own for name, own in figures.items() if name.lower().startswith(TRUE_FACTOR)]
+        true = [own for name, own in figures.items() if TRUE_FACTOR.match(name)]
         if true and all(len(own) == len(learned[0]) > 1 for own in true):
             both = np.array(learned).T, np.array(true).T
             metrics |= {

@@ -79,8 +79,13 @@ class Parquet(Table):
                 yield Row(f"{self.path}#{number}", [row[name] for name in names])
 
     def categories(self, column: int) -> list[str] | None:
-        metadata = json.loads((self._schema.metadata or {}).get(b"huggingface", "{}"))
-        feature = metadata.get("info", {}).get("features", {}).get(self.names[column])
+        try:
+            metadata = json.loads((self._schema.metadata or {}).get(b"huggingface", "{}"))
+            feature = metadata.get("info", {}).get("features", {}).get(self.names[column])
+        except (ValueError, AttributeError):
+            raise ExpertGateError(
+                f"The Hugging Face metadata of {self.path} is damaged. Write the file again."
+            ) from None
         return feature.get("names") if isinstance(feature, dict) else None
 
     @contextmanager
@@ -105,22 +110,22 @@ class Sheet(Table):
         with self._opened() as file:
             head = list(islice(file, HEAD_LINES))
             layouts = {each: _layout(_lines(head, each), is_data) for each in SEPARATORS}
-        self.separator = max(layouts, key=lambda each: layouts[each].merit)
-        _, self._start, header, self.example = layouts[self.separator]
+        self._separator = max(layouts, key=lambda each: layouts[each].merit)
+        _, self._start, header, self.example, self.above_header = layouts[self._separator]
         self.names = header or [str(place + 1) for place in range(len(self.example))]
         self.has_header = bool(header)
 
     def rows(self, columns: Sequence[int]) -> Iterator[Row]:
         width = len(self.names)
         with self._opened() as file:
-            for line, cells in _lines(file, self.separator):
+            for line, cells in _lines(file, self._separator):
                 if line < self._start or cells == self.names:
                     continue
                 place = f"{self.path}, line {line}"
                 if any(cells[width:]):
                     raise ExpertGateError(
                         f"{place} has more cells than the {width} columns. "
-                        f"Put quotes round any value that holds a {self.separator!r}."
+                        f"Put quotes round any value that holds a {self._separator!r}."
                     )
                 yield Row(place, [cells[at] if at < len(cells) else "" for at in columns])
 
@@ -165,6 +170,7 @@ class _Layout(NamedTuple):
     """The line of the first data."""
     header: list[str]
     example: list[str]
+    above_header: list[str]
 
     @property
     def merit(self) -> tuple[bool, int]:
@@ -174,12 +180,13 @@ class _Layout(NamedTuple):
 
 def _layout(lines: Iterable[tuple[int, list[str]]], is_data: Callable[..., bool]) -> _Layout:
     above: list[str] = []
+    higher: list[str] = []
     for line, cells in lines:
         if is_data(cells):
             is_title = _filled(above) < min(2, _filled(cells))
-            return _Layout(_filled(cells), line, [] if is_title else above, cells)
-        above = cells
-    return _Layout(0, 0, [], [])
+            return _Layout(_filled(cells), line, [] if is_title else above, cells, higher)
+        higher, above = above, cells
+    return _Layout(0, 0, [], [], [])
 
 
 def _lines(text: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from workloads.errors import ExpertGateError
 
 COMMA_DECIMAL = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
+THOUSANDS = re.compile(r"[-+]?\d{1,3}([,.' \xa0\u202f])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
 GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -22,6 +23,9 @@ def number(cell: Any) -> float | None:
         return np.nan
     if isinstance(cell, str):
         cell = cell.replace("\N{MINUS SIGN}", "-")
+        # A lone point or comma is taken for the decimal mark.
+        if (found := THOUSANDS.fullmatch(cell)) and (found[2] or found[3] or found[1] not in ".,"):
+            cell = cell.replace(found[1], "")
         cell = cell.replace(",", ".") if COMMA_DECIMAL.fullmatch(cell) else cell
         cell = {"true": 1, "false": 0}.get(cell.lower(), cell)
     try:
@@ -41,7 +45,9 @@ class Commas:
         if isinstance(cell, str) and GROUPED.fullmatch(cell):
             self._doubtful = self._doubtful or f"{place} has {cell!r}"
         elif isinstance(cell, str):
-            self._marks.update(mark for mark in ".," if mark in cell)
+            last = max(".,", key=cell.rfind)
+            if cell.count(last) == 1:
+                self._marks.add(last)
 
     def check(self) -> None:
         if self._doubtful and self._marks != {","}:

@@ -37,6 +37,8 @@ class Stretch(NamedTuple):
     names: Sequence[str]
     values: Tensor
     """[steps, variables]"""
+    passed_over: Sequence[str]
+    """The columns of text."""
 
 
 def read_logs(data: Data, split: Split) -> Iterator[Stretch]:
@@ -52,6 +54,8 @@ def read_log(source: Path | bytes, columns: Mapping[str, str]) -> Iterator[Stret
     clock = _clock(table, columns)
     variables = _variables(table, {episode, *clock})
     names, width = [table.names[at] for at in variables], len(variables)
+    taken = {episode, *clock, *variables}
+    texts = [n for at, n in enumerate(table.names) if at not in taken and key(n) not in INDEXES]
     values, steps, commas = array("f"), [], Commas()
     episodes: dict[str, array[int]] = {}
     wanted = [*variables, *clock, *([] if episode is None else [episode])]
@@ -80,7 +84,7 @@ def read_log(source: Path | bytes, columns: Mapping[str, str]) -> Iterator[Stret
                 "the column that tells its runs apart with --column episode=NAME."
             )
         for start, end in pairwise([0, *np.flatnonzero(strides > GAP * usual) + 1, len(own)]):
-            yield Stretch(name, names, rows[own[start:end]])
+            yield Stretch(name, names, rows[own[start:end]], texts)
 
 
 def finite(cell: Any, name: str, place: str) -> float:
@@ -114,6 +118,16 @@ def _open(source: Path | bytes) -> Table:
     sheet = Sheet(source, lambda cells: sum(c != "" and number(c) is not None for c in cells) >= 2)
     if not sheet.has_header:
         raise ExpertGateError(f"{sheet.path} has no header above rows of numbers. {LAYOUTS}")
+    if any(name and number(name) is not None for name in sheet.names):
+        raise ExpertGateError(
+            f"{sheet.path} has the line {sheet.names[:8]}, which is neither names nor numbers. "
+            "Mend it, or drop it."
+        )
+    if sum(map(bool, sheet.above_header)) >= sum(map(bool, sheet.example)):
+        raise ExpertGateError(
+            f"The header of {sheet.path} could be {sheet.above_header[:8]} or {sheet.names[:8]}. "
+            "Drop the other line."
+        )
     return sheet
 
 

@@ -51,6 +51,10 @@ class Record(NamedTuple):
             record.notes.append(
                 f"These never change, so only the gate reads them: {', '.join(still)}."
             )
+        if texts := parts[0][0].passed_over:
+            record.notes.append(
+                f"These hold no numbers, and are not used: {', '.join(map(repr, texts))}."
+            )
         if gaps:
             record.notes.append(f"Gaps in the steps: {gaps}. No prediction is learned across one.")
         return record

@@ -71,7 +71,7 @@ class Thoughts(Standalone):
     def tests(self, data: Data, details: Json) -> Iterator[Sample]:
         """Three steps each: the gates never see the one that is predicted."""
         predicted = set(map(key, details["variables"]))
-        for episode, names, values in read_logs(data, "test"):
+        for episode, names, values, _ in read_logs(data, "test"):
             for at in range(2, len(values)):
                 steps = zip(map(key, names), values[at - 1 : at + 1].T.tolist(), strict=True)
                 truth = {name: own for name, own in steps if name in predicted}

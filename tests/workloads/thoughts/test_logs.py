@@ -31,6 +31,11 @@ def test_a_log_as_people_save_it(text):
     assert read(text) == [(["a", "b"], VALUES)]
 
 
+@pytest.mark.parametrize("cell", ["1,013,000.5", "1.013.000,5", "1\xa0013\xa0000,5", "1'013'000.5"])
+def test_thousands_are_read(cell):
+    assert read(f"a;b\n{cell};2") == [(["a", "b"], [[1013000.5, 2]])]
+
+
 def test_parquet_with_timestamps(tmp_path):
     table = pd.DataFrame(VALUES, columns=["a", "b"]).assign(at=pd.date_range("2026", periods=3))
     table[::-1].to_parquet(tmp_path / "log.parquet")
@@ -55,6 +60,8 @@ def test_episodes_and_gaps_part_the_rows():
         ("step,a,b\n1,1,2\nsoon,3,4", "line 3 has the step 'soon'"),
         ("a,A\n1,2", "two columns named"),
         ("1,2\n3,4", "no header"),
+        ("a,b\nn/a,2\n3,4", "neither names nor numbers"),
+        ("a,b\nm,kg\n3,4", "header of The input could be"),
         ("step,a,b\n1,1,2\n2,1,2\n9,3,4", "after a gap"),
         ('{"rows": [{"a": 1, "b": 2}]}', "not in the right form"),
         ('{"rows": [{"a": 1}, {"a": 1, "b": 2}]}', "nothing for 'b'"),
