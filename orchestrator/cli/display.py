@@ -112,7 +112,9 @@ def changed(entry: Json) -> None:
 
 def _change(entry: Json) -> str:
     subject = ", ".join(entry["tasks"]) if entry["to"] is None else f"to version {entry['to']}"
-    return f"{entry['action']} {subject}".strip() + (" (lost to gc)" if entry["lost"] else "")
+    return f"{entry['action']} {subject}".strip() + (
+        " (its files are deleted)" if entry["lost"] else ""
+    )
 
 
 def checked(found: Json) -> None:
@@ -120,10 +122,16 @@ def checked(found: Json) -> None:
         owner = f", of the task {fault['task']}," if fault["task"] else ""
         harm = "The latest version needs it." if fault["current"] else "Only old versions need it."
         _say(f"{fault['file']}{owner} {fault['fault']}. {harm}")
-    if found["faults"]:
-        _say("Restore each from a copy. Failing that, `remove` the task, and then run `gc`.")
-    else:
-        _say(f"The log up to version {found['version']} and all {found['files']} files are sound.")
+        _say(f"  Restore it from a copy.{_last_resort(fault, found['version'])}")
+    if not found["faults"]:
+        _say(f"The log up to version {found['version']} is sound, and so is every file.")
+
+
+def _last_resort(fault: Json, version: int) -> str:
+    if fault["task"]:
+        return f" Failing that, {'`remove` the task, and then ' * fault['current']}run `gc`."
+    is_log = fault["file"].startswith("log/")
+    return f" Until then, --at {version} opens the last sound version." * is_log
 
 
 def doomed(plan: Json) -> None:

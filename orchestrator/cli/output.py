@@ -67,11 +67,14 @@ def write_records(records: Iterable[Json], path: Path) -> None:
 
 def _flat(record: Json) -> Json:
     nearest = {f"nearest_{key}": value for key, value in record.get("nearest", {}).items()}
-    return {
-        column: json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else value
-        for column, value in (record | nearest).items()
-        if column != "nearest"
-    }
+    return {column: _cell(own) for column, own in (record | nearest).items() if column != "nearest"}
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, dict | list):
+        value = json.dumps(value, ensure_ascii=False)
+    # A file's name need not be UTF-8.
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
 def _rows(lines: Path) -> Iterator[Json]:
@@ -80,7 +83,7 @@ def _rows(lines: Path) -> Iterator[Json]:
 
 
 def _write_csv(rows: Iterable[Json], examples: Json, path: Path) -> None:
-    with path.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
+    with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(examples))
         writer.writeheader()
         writer.writerows({column: _inert(value) for column, value in row.items()} for row in rows)

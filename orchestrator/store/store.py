@@ -41,6 +41,11 @@ class Store:
         root = (files := files_at(location)).root
         if cls.exists(location):
             raise ExpertGateError(f"There is already a store at {root}. Name another with --store.")
+        if len({name[:64] for name in files.list("files") if name[0] != "."}) > 2:
+            raise ExpertGateError(
+                f"{root} holds the files of a store that has lost its log. "
+                "Restore log/ from a copy, or name another folder with --store."
+            )
         others = [name for name in files.list("") if name[0] != "." and name not in OWN_FOLDERS]
         if others or (isinstance(root, Path) and root.is_file()):
             raise ExpertGateError(
@@ -140,8 +145,12 @@ class Store:
     def rollback(self, number: int) -> Snapshot:
         """Make a new version that equals an old one."""
 
-        def change(_: Snapshot) -> Change:
+        def change(latest: Snapshot) -> Change:
             self.check_kept(number)
+            for name, task in self.snapshot(number).tasks.items():
+                if latest.tasks.get(name) != task:
+                    for file in task.files:
+                        self.get(file)  # so that a sound version is not given up for a damaged one
             return Change(action="rollback", base=number)
 
         return self._append(change)

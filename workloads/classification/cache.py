@@ -60,7 +60,7 @@ class TaskCache:
         number = {name: index for index, name in enumerate(sorted(set(names)))}
         labels = [number[name] for name in names]
         folds = assign_folds(labels, digests, set_aside)
-        notes = notes_on(names, folds, set_aside)
+        notes = notes_on(names, digests, folds, set_aside)
         index = {"classes": list(number), "labels": labels, "folds": folds, "notes": notes}
         (folder / "index.json").write_text(json.dumps(index))
         return cls(folder)

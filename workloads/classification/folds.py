@@ -37,9 +37,18 @@ def assign_folds(
     return [fold_of.get(digest, VALIDATION_ONLY) for digest in digests]
 
 
-def notes_on(names: Sequence[str], folds: Sequence[int], set_aside: Sequence[bool]) -> list[str]:
-    """What the user should know about the validation data."""
-    notes = []
+def notes_on(
+    names: Sequence[str], digests: Sequence[bytes], folds: Sequence[int], set_aside: Sequence[bool]
+) -> list[str]:
+    """What the user should know about the labels and the validation data."""
+    notes, label_of = [], dict(zip(digests, names, strict=True))
+    if clashes := [
+        (n, label_of[d]) for n, d in zip(names, digests, strict=True) if n != label_of[d]
+    ]:
+        notes.append(
+            "Images that are also in another class: {}, such as in {!r} and {!r}. "
+            "Give each image one label.".format(len(clashes), *clashes[0])
+        )
     if copies := sum(set_aside) - folds.count(VALIDATION_ONLY):
         notes.append(
             f"The validation split repeats {copies} of the training images. "

@@ -89,8 +89,8 @@ def _check_names(classes: Iterable[str]) -> None:
         if name != name.encode(errors="replace").decode():
             raise ExpertGateError(f"The class name {name!a} is not UTF-8. Rename it.")
         # Single letters in two cases are two classes, as in handwriting.
-        twin = seen.setdefault(normalize("NFC", name).strip().casefold(), name)
-        if twin != name and len(name) > 1:
+        twin = seen.setdefault(normalize("NFC", name).strip().casefold().removesuffix(".0"), name)
+        if twin != name and len(twin + name) > 2:
             raise ExpertGateError(
                 f"The classes {twin!a} and {name!a} may be one class, spelled in two ways. "
                 "Spell them alike or, if they are two, make their names differ more."

@@ -1,6 +1,8 @@
 """Which files count, and which split a name stands for."""
 
+import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from os import PathLike
 from pathlib import Path
@@ -10,6 +12,8 @@ from workloads.errors import ExpertGateError
 
 Split = Literal["train", "validation", "test"]
 LEARNED: tuple[Split, ...] = ("train", "validation")
+LITTER = (".", "~$", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+SHARD = re.compile(r"-(\d+)-of-(\d+)")
 
 SPLIT_NAMES: dict[str, Split] = {
     "train": "train",
@@ -30,6 +34,7 @@ def split_named(name: str) -> Split | None:
 
 def split_files(root: Path, files: list[Path]) -> dict[Split, list[Path]]:
     """The files of each split, as in `data/train-00000-of-00002.parquet` or `train/0.parquet`."""
+    _check_shards(files)
     splits: dict[Split, list[Path]] = {}
     for file in files:
         if split := split_named(str(file.relative_to(root))):
@@ -54,6 +59,7 @@ def files_of(
         raise ExpertGateError(f"{root} holds nothing that can be read. {layouts}")
     if split is None:
         return files
+    _check_shards(files)
     splits = {file: _split_of(file.relative_to(root)) for file in files}
     if not any(splits.values()):
         return [] if split == "validation" else files
@@ -68,6 +74,21 @@ def files_of(
     return [file for file in files if splits[file] == split]
 
 
+def _check_shards(files: list[Path]) -> None:
+    """A lone shard may have been chosen. Some but not all are a download that was cut short."""
+    sets = Counter(
+        (file.with_name(SHARD.sub("-*", file.name)), int(found[2]))
+        for file in files
+        if (found := SHARD.search(file.name))
+    )
+    for (pattern, whole), present in sets.items():
+        if len(files) > 1 and present < whole:
+            raise ExpertGateError(
+                f"Only {present} of the {whole} shards {pattern} are there. "
+                "Fetch the rest or, to do without them, rename these."
+            )
+
+
 def _split_of(relative: Path) -> Split | None:
     return next(filter(None, map(split_named, relative.parts)), None)
 
@@ -80,9 +101,10 @@ def existing(name: str | PathLike[str]) -> Path:
 
 
 def children(folder: Path) -> list[Path]:
-    """A folder's entries in order, without the litter of operating systems and editors."""
-    names = sorted(path.name for path in folder.iterdir())
-    return [folder / name for name in names if not name.startswith((".", "~$", "__MACOSX"))]
+    """A folder's entries in order, without litter, or links back up to where it lies."""
+    names, real = sorted(path.name for path in folder.iterdir()), folder.resolve()
+    paths = (folder / name for name in names if not name.startswith(LITTER))
+    return [p for p in paths if not (p.is_symlink() and real.is_relative_to(os.path.realpath(p)))]
 
 
 def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:

@@ -35,13 +35,14 @@ Source = Path | bytes | Image.Image
 
 # MAX_PIXELS refuses such an image just after Pillow has warned of it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+warnings.filterwarnings("ignore", ".*EXIF", UserWarning)
 pillow_heif.register_heif_opener(thumbnails=False)
 
 
 def is_image(path: Path) -> bool:
     """By its extension or, failing that, by its content."""
     if path.suffix.lower() in SUFFIXES:
-        return not path.is_dir()
+        return path.is_file() or not path.exists()  # a broken link is named when it is read
     try:
         if path.is_file():
             Image.open(path, formats=FORMATS).close()
@@ -99,7 +100,8 @@ def _decode(source: Source, size: int) -> Image.Image:
         raise ExpertGateError(TOO_LARGE) from None
     except UnidentifiedImageError:
         raise ExpertGateError(
-            f"This is not an image in a known format. Save it as one of {', '.join(FORMATS)}."
+            f"This is not an image in a known format, or is damaged. "
+            f"Save it as one of {', '.join(FORMATS)}."
         ) from None
     except FileNotFoundError:
         raise ExpertGateError("There is no such file. Check the path.") from None

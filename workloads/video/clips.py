@@ -15,7 +15,7 @@ from torch import Tensor
 
 from workloads.base import Data, Sample
 from workloads.errors import ExpertGateError, about
-from workloads.reading.files import Split, files_of
+from workloads.reading.files import SHARD, Split, files_of
 from workloads.reading.images import MAX_SIDE, in_cell, is_image, to_image, to_pixels
 from workloads.reading.tables import Parquet, check_roles, is_parquet
 from workloads.video.decoding import all_frames, is_video
@@ -155,7 +155,7 @@ def _rows(
     image, frame = (table.need(role, columns, USUAL_NAMES[role]) for role in ("image", "frame"))
     sequence = table.find("sequence", columns, USUAL_NAMES["sequence"])
     wanted = [frame, frame if sequence is None else sequence, image if images else frame]
-    stem = table.path.with_name(re.sub(r"-\d+-of-\d+", "", table.path.name))
+    stem = table.path.with_name(SHARD.sub("", table.path.name))
     for place, (number, name, cell) in table.rows(wanted):
         if not isinstance(number, int | float) or number % 1 != 0:
             raise ExpertGateError(f"{place} has the frame number {number!r}. Give a whole number.")

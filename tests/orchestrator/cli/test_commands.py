@@ -196,7 +196,7 @@ def test_gc_asks_first_and_a_child_outlives_its_parents_files(cli, learned_copy,
     assert cli("gc", "--yes")[1].startswith("Deleted 2 files")
     assert not any(file_of(learned_copy, parent, part).exists() for part in ("gate", "expert"))
     assert (cli(*ask), cli("check")[0], cli("gc")[0]) == (answers, 0, 0)
-    assert cli("history")[1].count("lost to gc") == 2
+    assert cli("history")[1].count("files are deleted") == 2
 
 
 def test_check_names_the_damaged_file_and_its_task(cli, learned_copy):

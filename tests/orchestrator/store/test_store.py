@@ -9,6 +9,7 @@ from orchestrator.store.disk import Disk
 from orchestrator.store.records import FORMAT, Change
 from orchestrator.store.store import Store
 from tests.orchestrator.store.operations import add, create
+from tests.support import file_of
 
 
 @pytest.fixture
@@ -106,3 +107,18 @@ def test_an_entry_that_rests_on_itself_is_refused(store):
     store.log.append(store.snapshot().version, Change(action="rollback", base=1))
     with pytest.raises(ExpertGateError, match="is damaged"):
         Store(store.root).snapshot()
+
+
+def test_a_rollback_does_not_bring_back_a_damaged_task(learned_copy):
+    store = Store(learned_copy)
+    file_of(learned_copy, store.snapshot().task("shapes")).write_bytes(b"spoiled")
+    store.remove("shapes")
+    with pytest.raises(ExpertGateError, match="checksum"):
+        store.rollback(3)
+    assert list(store.snapshot().tasks) == ["stripes", "digits"]
+
+
+def test_no_store_is_made_over_one_that_has_lost_its_log(learned_copy):
+    shutil.rmtree(learned_copy / "log")
+    with pytest.raises(ExpertGateError, match="lost its log"):
+        Store.check_vacant(learned_copy)

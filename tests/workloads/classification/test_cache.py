@@ -41,7 +41,7 @@ def test_a_copy_in_the_users_validation_split_joins_its_twin_and_is_reported():
     aside = [False, False, False, True, True]
     assigned = assign_folds([0, 0, 1, 0, 1], [b"a", b"b", b"c", b"d", b"c"], aside)
     assert assigned[3:] == [VALIDATION_ONLY, assigned[2]]
-    copies, lacking = notes_on(list("xxyxy"), assigned, aside)
+    copies, lacking = notes_on(list("xxyxy"), list("abcdc"), assigned, aside)
     assert "repeats 1 of the training images" in copies
     assert "not measured: 'y'." in lacking
 
@@ -60,3 +60,8 @@ def test_other_forms_match_their_samples_though_the_data_reshuffles(blank, tmp_p
     grey = samples.forms[0]
     nearest = torch.cdist(grey.features, samples.features[torch.arange(16)]).argmin(1)
     assert nearest.tolist() == grey.rows.tolist() == list(range(16))
+
+
+def test_an_image_in_two_classes_is_reported():
+    [note] = notes_on(list("xxyy"), list("abac"), [0] * 4, [False] * 4)
+    assert "also in another class: 1, such as in 'x' and 'y'" in note

@@ -71,6 +71,9 @@ def test_litter_is_neither_class_nor_sample(tmp_path):
     ("names", "message"),
     [
         (["a/1.png", "2.png"], "2.png is in no class folder"),
+        (["train/a/1.png", "test/a/1.png", "dev/a/1.png"], "dev holds the same classes"),
+        (["train_images/a/1.png", "train_masks/a/1.png"], "may hold different things"),
+        ([f"train-0000{n}-of-00003.parquet" for n in (0, 2)], "Only 2 of the 3 shards"),
         (["train/1.png", "test/1.png"], "in no class folder"),
         (["train/a/1.png", "extra/a/1.png"], "could be a split or a class"),
         (["test/a/1.png"], "no train split"),
@@ -127,6 +130,9 @@ def test_links_are_followed_and_a_broken_one_is_named(tmp_path):
     tree(tmp_path, "far/1.png", "task/a/1.png")
     (tmp_path / "task/b").symlink_to(tmp_path / "far")
     (tmp_path / "task/a/2.png").symlink_to(tmp_path / "far/1.png")
+    assert labels(tmp_path / "task") == ["a", "a", "b"]
+    (tmp_path / "task/a/up").symlink_to("..")
+    tree(tmp_path, "task/@eaDir/1.png")
     assert labels(tmp_path / "task") == ["a", "a", "b"]
     (tmp_path / "task/c").symlink_to(tmp_path / "unmounted")
     with pytest.raises(ExpertGateError, match="task/c is a link to nothing"):

@@ -30,7 +30,24 @@ def split_folders(root: Path) -> dict[Split, list[Path]]:
     splits: dict[Split, list[Path]] = {}
     for folder, split in named.items():
         splits.setdefault(split, []).append(folder)
+    for first, *rest in splits.values():
+        if other := next((f for f in rest if _letters(f) != _letters(first)), None):
+            raise ExpertGateError(
+                f"{first} and {other} are named for one split, but may hold different things. "
+                "Merge them, or move one away."
+            )
+    classes = {own.name for folder in named for own in _image_folders(folder)}
+    for folder in folders:
+        if folder not in named and classes & {own.name for own in _image_folders(folder)}:
+            raise ExpertGateError(
+                f"{folder} holds the same classes as the splits, but is not named for one. "
+                "Name it train, validation or test, or move it away."
+            )
     return splits
+
+
+def _letters(folder: Path) -> str:
+    return "".join(filter(str.isalpha, folder.name)).lower()
 
 
 def holds_classes(root: Path) -> bool:
