@@ -122,8 +122,8 @@ class GateData:
     """As many for every task."""
     notes: Sequence[str] = ()
     """Whatever is amiss in the data, in whole sentences for the user."""
-    resolution: float = 0
-    """For a Gaussian gate: a change in a feature that is smaller than this means nothing."""
+    resolution: float | Tensor = 0
+    """For a Gaussian gate: the least change that means anything, in each feature or in all."""
 
 
 def validation_mask(folds: Tensor) -> Tensor:

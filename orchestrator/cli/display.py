@@ -130,7 +130,7 @@ def checked(found: Json) -> None:
 def _last_resort(fault: Json, version: int) -> str:
     if fault["task"]:
         return f" Failing that, {'`remove` the task, and then ' * fault['current']}run `gc`."
-    is_log = fault["file"].startswith("log/")
+    is_log: bool = fault["file"].startswith("log/")
     return f" Until then, --at {version} opens the last sound version." * is_log
 
 

@@ -20,6 +20,7 @@ from workloads.moments import whitening
 from workloads.settings import GateSettings
 
 MOST_SAMPLES = 4096
+DRAWS = 512
 PRECISION = 1e-6
 """Relative to its size, a float32 value is no surer than this."""
 MISMATCH = 20.0
@@ -71,11 +72,24 @@ class GaussianGates(GateStack):
         return gate, float(errors[validation_mask(folds)].mean())
 
 
-def _solve(features: Tensor, resolution: float, rank: int) -> Weights:
+def share_taken(old: Weights, new: Weights) -> float:
+    """How many draws from an old gate's Gaussian the new gate would win."""
+    count = int((old["columns"] >= 0).sum())
+    codes = torch.randn(DRAWS, count, generator=torch.Generator().manual_seed(0))
+    residuals = torch.linalg.solve_triangular(
+        old["encoder"][:count, :count], codes, upper=True, left=False
+    )
+    draws = torch.full((DRAWS, 1 + int(max(old["columns"].max(), new["columns"].max()))), torch.nan)
+    draws[:, old["columns"][:count]] = old["mean"][:count] + residuals
+    own, theirs = (GaussianGates.one(gate).errors(draws) for gate in (old, new))
+    return float((theirs <= own).float().mean())
+
+
+def _solve(features: Tensor, resolution: float | Tensor, rank: int) -> Weights:
     columns = (~features[0].isnan()).nonzero()[:, 0]
     x, spare = features[:, columns].double(), rank - len(columns)
-    mean = x.mean(0)
-    floor = (PRECISION * mean.abs().clamp(min=PRECISION)).clamp(min=resolution)
+    mean, least = x.mean(0), (torch.zeros(features.shape[1]) + resolution)[columns]
+    floor = (PRECISION * mean.abs().clamp(min=PRECISION)).maximum(least)
     scale = x.std(0, correction=0).maximum(floor)
     standard = (x - mean) / scale
     # Few samples leave some directions thinner than they are.

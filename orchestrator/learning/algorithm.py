@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from orchestrator.gating import gaussian, rivalry
 from orchestrator.gating.gate import KINDS
-from orchestrator.gating.rivalry import share_taken
 from orchestrator.gating.routing import Gates, relatedness
 from orchestrator.learning.options import LearnOptions
 from orchestrator.learning.plans import alternatives, explain
@@ -121,12 +122,11 @@ class Learner:
         self, old: Snapshot, relatives: Iterable[str], gate: Weights
     ) -> dict[str, float]:
         settings = self.store.manifest.gates
-        if settings.kind != "linear":
+        if settings.kind == "sigmoid":
             return {}
+        linear = partial(rivalry.share_taken, shrinkage=settings.shrinkage)
+        taken = linear if settings.kind == "linear" else gaussian.share_taken
         shares = {
-            task: share_taken(
-                load_weights(self.store, old.task(task).gate), gate, settings.shrinkage
-            )
-            for task in relatives
+            task: taken(load_weights(self.store, old.task(task).gate), gate) for task in relatives
         }
         return {task: round(share, 2) for task, share in shares.items() if share >= NOTABLE_SHARE}

@@ -56,7 +56,7 @@ def routes(service: Service) -> APIRouter:
         records = await service.answer(request, read)
         failed = all("error" in record for record in records)
         if failed and request.headers.get("content-type", "").startswith(NOT_FILES):
-            records[0]["error"] += " Send the file's own bytes: with curl, --data-binary @FILE."
+            records[0]["error"] += " (With curl, a file is sent by --data-binary @FILE.)"
         return JSONResponse(
             records if len(records) > 1 else records[0],
             400 if failed else 200,

@@ -23,7 +23,7 @@ def test_it_is_installed_learned_and_served(tmp_path, monkeypatch):
     (tmp_path / "prices.py").unlink()
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     monkeypatch.chdir(tmp_path)
-    for town, latitude, rate in [("north", 59.9, 6), ("south", 38.7, 3)]:
+    for town, latitude, rate in [("north", 59.9, 6000), ("south", 38.7, 3000)]:
         flats = np.random.default_rng(0).normal([latitude, 80], [0.05, 15], (200, 2))
         np.savetxt(f"{town}.csv", np.c_[flats, rate * flats[:, 1]], delimiter=",", header="a,b,c")
 
@@ -31,13 +31,13 @@ def test_it_is_installed_learned_and_served(tmp_path, monkeypatch):
     learned = json_lines(run("learn", "north.csv", "south.csv", "--json"))
     assert [task["parent"] for task in learned] == [None, "north"]
     [metrics] = json_lines(run("evaluate", "north.csv", "south.csv", "--json"))
-    assert metrics["error"] < 5
+    assert metrics["error"] < 5000
     with serving() as url:
         north, south, sea, junk = (
             requests.post(f"{url}/predict", body, timeout=120).json()
             for body in ("[59.9, 80]", "[38.7, 80]", "[0, 80]", "junk")
         )
-    assert (north["task"], north["price"]) == ("north", pytest.approx(480, abs=10))
-    assert (south["task"], south["price"]) == ("south", pytest.approx(240, abs=10))
+    assert (north["task"], north["price"]) == ("north", pytest.approx(480_000, rel=0.02))
+    assert (south["task"], south["price"]) == ("south", pytest.approx(240_000, rel=0.02))
     assert (sea["known"], sea["price"]) == (False, None)
     assert "not a flat" in junk["error"]

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workloads.base import Encoding, Json, SavedExpert
-from workloads.errors import ExpertGateError
+from workloads.errors import ExpertGateError, about
 from workloads.factors.autoencoder import Autoencoder
-from workloads.factors.queries import Query
+from workloads.factors.queries import MAX_ACTIONS, Query
 from workloads.factors.states import describe
 from workloads.pictures import as_text, png, strip, to_bytes
 
@@ -59,9 +59,11 @@ class Controls:
             else:
                 answer["pictures"] = {"after": as_text(png(to_bytes(state)))}
         if query.next_state is not None:
-            answer["actions"] = self._recover(self._encode(query.next_state) - code)
-            taken = ", ".join(f"{name} x{count}" for name, count in answer["actions"].items())
-            said.append(f"The next state is reached by {taken or 'no action'}.")
+            with about("next_state"):
+                answer["actions"] = found = self._recover(self._encode(query.next_state) - code)
+            taken = ", ".join(f"{name} x{count}" for name, count in (found or {}).items())
+            way = "cannot be reached" if found is None else f"is reached by {taken or 'no action'}"
+            said.append(f"The next state {way}.")
         return answer | {"statement": " ".join(said)}
 
     def _encode(self, state: Tensor) -> Tensor:
@@ -79,11 +81,13 @@ class Controls:
             )
         return self._actions.index(action)
 
-    def _recover(self, change: Tensor) -> dict[str, int]:
+    def _recover(self, change: Tensor) -> dict[str, int] | None:
         """Net counts. Their order, and pairs that cancel, leave no trace."""
         if (single := action_with(self._effects, change)) is not None:
             return {self._actions[single]: 1}
         counts = (change @ self._effects[self._basis].pinverse()).round().long().tolist()
+        if max(map(abs, counts), default=0) > MAX_ACTIONS:
+            return None
         found = {}
         for action, count in zip(self._basis, counts, strict=True):
             opposite = action_with(self._effects, -self._effects[action])

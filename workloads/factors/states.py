@@ -1,7 +1,7 @@
 """A state is a [height, width, 3] picture with values from 0 to 1, or a short vector."""
 
 import json
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from workloads.errors import ExpertGateError
+from workloads.errors import ExpertGateError, about
 from workloads.reading.images import in_cell, to_image
 
 MAX_SIDE = 32
@@ -27,7 +27,10 @@ def from_cell(cell: Any, folder: Path) -> Tensor:
         with suppress(ValueError, RecursionError):
             return to_state(json.loads(cell))
         raise ExpertGateError(f"{cell[:40]!r} is not a list of numbers. Write it as [0.5, 2].")
-    return to_state(cell if isinstance(cell, list | int | float) else in_cell(cell, folder))
+    if isinstance(cell, list | int | float):
+        return to_state(cell)
+    with about(source) if isinstance(source := in_cell(cell, folder), Path) else nullcontext():
+        return to_state(source)
 
 
 def to_state(given: Any) -> Tensor:
@@ -48,7 +51,9 @@ def to_state(given: Any) -> Tensor:
 
 
 def describe(shape: tuple[int, ...]) -> str:
-    return f"a picture of {shape[1]}x{shape[0]}" if shape[1:] else f"a list of {shape[0]} numbers"
+    if not shape[1:]:
+        return f"a list of {shape[0]} numbers"
+    return f"a picture {'that shrinks to' if MAX_SIDE in shape else 'of'} {shape[1]}x{shape[0]}"
 
 
 def gate_features(state: Tensor) -> Tensor:

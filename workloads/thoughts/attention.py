@@ -11,6 +11,8 @@ from workloads.thoughts.rules import ATTENDED, WIDTH, Networks, Rules
 
 SPARSITY = 0.06
 """The price of attending to one variable, in nats."""
+SLOW = 0.5
+"""If a variable's steps are this small beside its range, the step is what is predicted."""
 RAMP = 0.3
 """The share of the lesson over which the price rises from nothing."""
 
@@ -22,19 +24,23 @@ class Attention(nn.Module):
     parents, since those left out get no gradient.
     """
 
-    def __init__(self, pairs: Tensor, training: Tensor) -> None:
-        """From [samples, 2, variables]: each row, and the next."""
+    def __init__(self, pairs: Tensor, training: Tensor, totals: Tensor) -> None:
+        """From [samples, 2, variables]: each row, and the next. Nothing attends to the `totals`."""
         super().__init__()
-        variables, fitted = pairs.shape[2], pairs[training].flatten(0, 1)
-        self._scale, self._mean = torch.std_mean(fitted, 0)
-        self._pairs = (pairs - self._mean) / self._scale
+        variables, (rows, future) = pairs.shape[2], pairs.unbind(1)
+        slow = (future - rows)[training].std(0) < SLOW * rows[training].std(0)
+        self._totals, self._carried = totals, totals | slow
+        pairs = torch.stack([rows, future - self._carried * rows], 1)
+        scale, self._mean = (own.float() for own in torch.std_mean(pairs[training], 0))
+        self._scale = scale.where(scale > 0, 1)
+        self._pairs = ((pairs - self._mean) / self._scale).float()
         self.queries = nn.Parameter(0.1 * torch.randn(variables, WIDTH))
         self.keys = nn.Parameter(torch.randn(variables, WIDTH))
         self.networks = Networks(variables, variables)
 
     def scores(self) -> Tensor:
         """[targets, variables]; at first, most are open."""
-        return self.queries @ self.keys.T / math.sqrt(WIDTH) + 1
+        return (self.queries @ self.keys.T / math.sqrt(WIDTH) + 1).masked_fill(self._totals, -100)
 
     def forward(self, step: Step) -> dict[str, Tensor]:
         (rows, future), scores = self._pairs[step.rows].unbind(1), self.scores()
@@ -57,7 +63,6 @@ class Attention(nn.Module):
         targets = torch.arange(variables)[:, None]
         weights = {f"networks.{name}": w for name, w in self.networks.state_dict().items()}
         weights["networks.values"] = self.networks.values[targets, parents]
-        own = torch.cat([parents, targets], 1)
-        return Rules.load(
-            weights | {"parents": parents, "means": self._mean[own], "scales": self._scale[own]}
-        )
+        for name, (of_rows, of_targets) in {"means": self._mean, "scales": self._scale}.items():
+            weights[name] = torch.cat([of_rows[parents], of_targets[:, None]], 1)
+        return Rules.load(weights | {"parents": parents, "carried": self._carried})

@@ -1,6 +1,7 @@
 """Says what each variable will be and why, and scores what it would have said a step ago."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -42,10 +43,11 @@ class Thinker:
         verdicts: Json = {}
         for at in self._surest_first:
             name, off = self._names[at], round(float(z[at]), 3)
-            because = {parent: _tidy(latest[parent]) for parent in self._graph[name]}
-            margin = _tidy(self._margins[at])
-            thoughts[name] = {"value": _tidy(coming[at]), "margin": margin, "because": because}
-            verdicts[name] = {"said": _tidy(expected[at]), "z": off, "holds": abs(off) < INTERVAL}
+            because = {parent: latest[parent] for parent in self._graph[name]}
+            margin = self._margins[at]
+            tidy = partial(round, ndigits=_places(margin) + 3)
+            thoughts[name] = {"value": tidy(coming[at]), "margin": tidy(margin), "because": because}
+            verdicts[name] = {"said": tidy(expected[at]), "z": off, "holds": abs(off) < INTERVAL}
         subject = (
             self._names[self._keys.index(key(query.target))]
             if query.target
@@ -59,12 +61,14 @@ class Thinker:
 
 
 def statement(name: str, value: float, margin: float, because: dict[str, float]) -> str:
-    places = max(0, 1 - math.floor(math.log10(margin)))
+    places = _places(margin)
     claim = f"{name} will be about {value:.{places}f} (± {margin:.{places}f})"
-    reasons = " and ".join(f"{parent} is {own:.5g}" for parent, own in because.items())
+    reasons = " and ".join(
+        f"{parent} is {own:.{5 if abs(own) < 100 else 9}g}" for parent, own in because.items()
+    )
     return f"{claim}, because {reasons}." if reasons else f"{claim}, whatever the others are."
 
 
-def _tidy(value: float) -> float:
-    """Without the digits that float32 never had."""
-    return float(f"{value:.7g}")
+def _places(margin: float) -> int:
+    """Decimals that show two digits of it."""
+    return max(0, 1 - math.floor(math.log10(margin)))

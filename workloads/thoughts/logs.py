@@ -36,7 +36,7 @@ class Stretch(NamedTuple):
     """With the file's name."""
     names: Sequence[str]
     values: Tensor
-    """[steps, variables]"""
+    """[steps, variables] in float64, since a running total outgrows float32."""
     passed_over: Sequence[str]
     """The columns of text."""
 
@@ -56,19 +56,19 @@ def read_log(source: Path | bytes, columns: Mapping[str, str]) -> Iterator[Stret
     names, width = [table.names[at] for at in variables], len(variables)
     taken = {episode, *clock, *variables}
     texts = [n for at, n in enumerate(table.names) if at not in taken and key(n) not in INDEXES]
-    values, steps, commas = array("f"), [], Commas()
+    values, steps, commas = array("d"), [], Commas()
     episodes: dict[str, array[int]] = {}
     wanted = [*variables, *clock, *([] if episode is None else [episode])]
     for row, (place, cells) in enumerate(table.rows(wanted)):
         for name, cell in zip(names, cells, strict=False):
-            values.append(finite(cell, name, place))
+            values.append(_finite(cell, name, place))
             commas.see(place, cell)
         time = cells[width : width + len(clock)]
         steps.append(row if not time else " ".join(map(str, time)) if time[1:] else time[0])
         episodes.setdefault("" if episode is None else str(cells[-1]), array("q")).append(row)
     commas.check()
 
-    when, rows = times(steps), torch.frombuffer(values, dtype=torch.float32).view(-1, width)
+    when, rows = times(steps), torch.frombuffer(values, dtype=torch.float64).view(-1, width)
     if len(bad := np.flatnonzero(~np.isfinite(when))):
         place = next(islice(table.rows(clock), bad[0], None)).place
         raise ExpertGateError(
@@ -87,7 +87,7 @@ def read_log(source: Path | bytes, columns: Mapping[str, str]) -> Iterator[Stret
             yield Stretch(name, names, rows[own[start:end]], texts)
 
 
-def finite(cell: Any, name: str, place: str) -> float:
+def _finite(cell: Any, name: str, place: str) -> float:
     if (value := number(cell)) is None or not abs(value) < 1e18:
         shown = "nothing" if cell in (None, "") else repr(cell)[:40]
         raise ExpertGateError(
@@ -102,7 +102,7 @@ def key(name: str) -> str:
     return name.strip().casefold()
 
 
-def check_names(names: Sequence[str], place: object) -> None:
+def _check_names(names: Sequence[str], place: object) -> None:
     if not 2 <= len(names) <= MAX_VARIABLES:
         raise ExpertGateError(
             f"{place} has {len(names)} columns of numbers. Give from 2 to {MAX_VARIABLES}."
@@ -149,5 +149,5 @@ def _variables(table: Table, taken: set[int | None]) -> list[int]:
         for at, cells in zip(others, zip(*head, strict=True), strict=False)
         if any(cell not in (None, "") and number(cell) is not None for cell in cells)
     ]
-    check_names([table.names[at] for at in numeric], table.path)
+    _check_names([table.names[at] for at in numeric], table.path)
     return numeric

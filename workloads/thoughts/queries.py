@@ -1,5 +1,7 @@
 """What an expert is asked: the two latest rows of a log."""
 
+import csv
+import io
 import json
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,22 +17,12 @@ from workloads.base import Data, Sample
 from workloads.errors import ExpertGateError, first_line
 from workloads.reading.files import files_of
 from workloads.reading.tables import is_table
-from workloads.thoughts.cells import number
-from workloads.thoughts.logs import (
-    LAYOUTS,
-    USUAL_NAMES,
-    Stretch,
-    check_names,
-    finite,
-    key,
-    read_log,
-)
+from workloads.thoughts.logs import LAYOUTS, MAX_VARIABLES, Stretch, key, read_log
 
 SLOTS = 2048
 """A variable's name picks its place among the gates' features. Those that meet are added."""
 MAX_BYTES = 1 << 20
 FORM = 'Write {"rows": [EARLIER, LATEST]}, each as {NAME: NUMBER}, and perhaps "target": NAME.'
-NOT_VARIABLES = {name for role in ("episode", "step") for name in (role, *USUAL_NAMES[role])}
 
 
 class Query(NamedTuple):
@@ -70,18 +62,22 @@ def to_query(given: Any) -> Query:
                 f"The JSON cannot be read ({first_line(error)}). {FORM}"
             ) from None
     match given:
-        case {"rows": [*_, Mapping() as earlier, Mapping() as latest], **rest} if rest.keys() <= {
-            "target"
-        }:
-            return _from_mappings(earlier, latest, rest.get("target"))
+        case {"rows": [_, _, *_] as rows, **rest} if rest.keys() <= {"target"}:
+            if all(isinstance(row, Mapping) for row in rows):
+                *_, last = read_log(_as_csv(rows), {})
+                return _ending(last, str(rest["target"]) if rest.get("target") else None)
     raise ExpertGateError(f"The query is not in the right form. {FORM}")
 
 
 def gate_features(names: Sequence[str], pairs: Tensor) -> Tensor:
-    """[batch, 2, variables] to [batch, 2 * SLOTS]. One row alone would not show the rules."""
-    slots = torch.tensor([zlib.crc32(key(name).encode(errors="replace")) % SLOTS for name in names])
-    features = torch.full((len(pairs), 2, SLOTS), torch.nan)
-    return features.index_fill_(2, slots, 0).index_add_(2, slots, pairs).flatten(1)
+    """[batch, 2, variables] to [batch, 2 * SLOTS]: the latest values, and how they just changed."""
+    slots, features = slots_of(names), torch.full((len(pairs), 2, SLOTS), torch.nan)
+    view = torch.stack([pairs[:, 1], pairs[:, 1] - pairs[:, 0]], 1).float()
+    return features.index_fill_(2, slots, 0).index_add_(2, slots, view).flatten(1)
+
+
+def slots_of(names: Sequence[str]) -> Tensor:
+    return torch.tensor([zlib.crc32(key(name).encode(errors="replace")) % SLOTS for name in names])
 
 
 def _is_json(file: Path) -> bool:
@@ -96,12 +92,12 @@ def _ending(stretch: Stretch, target: str | None = None) -> Query:
     return Query(stretch.names, stretch.values[-2:].clone(), target)
 
 
-def _from_mappings(earlier: Mapping[Any, Any], latest: Mapping[Any, Any], target: Any) -> Query:
-    names = [
-        name
-        for name, value in latest.items()
-        if key(str(name)).replace("_", " ") not in NOT_VARIABLES and number(value) is not None
-    ]
-    check_names(list(map(str, names)), "The query")
-    rows = [[finite(row.get(n), n, "The query") for n in names] for row in (earlier, latest)]
-    return Query(list(map(str, names)), torch.tensor(rows), None if target is None else str(target))
+def _as_csv(rows: list[Mapping[Any, Any]]) -> bytes:
+    """So that rows are read alike in either form."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    if len(names) > 2 * MAX_VARIABLES:
+        raise ExpertGateError(f"The query has {len(names)} columns. Give up to {MAX_VARIABLES}.")
+    table = csv.DictWriter(text := io.StringIO(), names, quoting=csv.QUOTE_ALL)
+    table.writeheader()
+    table.writerows(rows)
+    return text.getvalue().encode(errors="replace")

@@ -8,13 +8,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from workloads.base import Data, validation_mask
+from workloads.base import VALIDATION_ONLY, Data, validation_mask
 from workloads.errors import ExpertGateError
 from workloads.reading.files import LEARNED
 from workloads.series import series_folds
 from workloads.thoughts.logs import Stretch, key, read_logs
 
 MIN_PAIRS = 30
+LEAST_TICKS = 10
+"""A switch that is thrown once is no running total."""
 
 
 class Record(NamedTuple):
@@ -78,6 +80,13 @@ class Record(NamedTuple):
     def varying(self) -> Tensor:
         least, most = self.pairs[~self.held_out].flatten(0, 1).aminmax(dim=0)
         return least < most
+
+    @property
+    def totals(self) -> Tensor:
+        """Which columns only ever run one way, and so will never again be as they were."""
+        changes = self.pairs[self.folds != VALIDATION_ONLY].flatten(0, 1).diff(dim=0)
+        rises, falls = (changes > 0).sum(0), (changes < 0).sum(0)
+        return (rises * falls == 0) & (rises + falls >= LEAST_TICKS)
 
 
 def _in_order(stretch: Stretch, first: Stretch) -> Tensor:

@@ -47,6 +47,8 @@ class Rules(nn.Module):
     means: Tensor
     """[variables, ATTENDED + 1]: of its parents, and of the target itself."""
     scales: Tensor
+    carried: Tensor
+    """[variables]: whether the target is the change from its last value, and not the next value."""
 
     def __init__(self, variables: int) -> None:
         super().__init__()
@@ -54,6 +56,7 @@ class Rules(nn.Module):
         self.register_buffer("parents", torch.full((variables, ATTENDED), -1))
         self.register_buffer("means", torch.zeros(variables, ATTENDED + 1))
         self.register_buffer("scales", torch.ones(variables, ATTENDED + 1))
+        self.register_buffer("carried", torch.zeros(variables, dtype=torch.bool))
 
     @classmethod
     def load(cls, weights: Weights) -> Self:
@@ -69,16 +72,25 @@ class Rules(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         """[batch, variables] to the next step's, in their own units."""
         standard: Tensor = self.networks(self._attended(rows))
-        return self.means[:, -1] + self.scales[:, -1] * standard
+        return self.carried * rows + self.means[:, -1] + self.scales[:, -1] * standard
 
     def surprise(self, rows: Tensor, future: Tensor) -> Tensor:
-        standard = (future - self.means[:, -1]) / self.scales[:, -1]
-        return self.networks.surprise(self._attended(rows), standard)
+        standard = (future - self.carried * rows - self.means[:, -1]) / self.scales[:, -1]
+        return self.networks.surprise(self._attended(rows), standard.float())
 
     def verify(self, rows: Tensor, future: Tensor) -> Tensor:
         """The verifier: how many of its own deviations each prediction was off by."""
         z: Tensor = (future - self(rows)) / self.spread
         return z
+
+    def graph(self, names: Sequence[str]) -> dict[str, list[str]]:
+        """What each prediction rests on."""
+        itself = torch.arange(len(names)).where(self.carried, -1)
+        sources = torch.cat([itself[:, None], self.parents], 1).tolist()
+        return {
+            name: [names[source] for source in dict.fromkeys(own) if source >= 0]
+            for name, own in zip(names, sources, strict=True)
+        }
 
     def renamed(self, old: Sequence[str], new: Sequence[str]) -> tuple["Rules", Tensor]:
         """The rules in another order of variables, and which of those have all that they need."""
@@ -96,4 +108,4 @@ class Rules(nn.Module):
 
     def _attended(self, rows: Tensor) -> Tensor:
         standard = (rows[:, self.parents] - self.means[:, :-1]) / self.scales[:, :-1]
-        return standard.where(self.parents >= 0, 0)
+        return standard.where(self.parents >= 0, 0).float()

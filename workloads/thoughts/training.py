@@ -46,7 +46,8 @@ def train(folder: Path, plan: Plan, trainer: Trainer) -> Trained:
         steps, rate = max(10, round(share * options.steps)), RATE * pace * plan.pace
         return trainer.fit(Drill(title, objective, training, validation, steps, BATCH, rate))
 
-    fit("choosing what to attend to", attention := Attention(pairs, training), ATTENTION_SHARE, 1)
+    attention = Attention(pairs, training, record.totals[record.varying])
+    fit("choosing what to attend to", attention, ATTENTION_SHARE, 1)
     rules = attention.rules()
     result = fit("fitting the rules", Objective(rules, pairs), 1 - ATTENTION_SHARE, 0.3)
 
@@ -64,10 +65,7 @@ def train(folder: Path, plan: Plan, trainer: Trainer) -> Trained:
     with torch.no_grad():
         spread = (squared_errors(rules, held_out).sqrt() / rules.scales[:, -1]).clamp(LEAST_SPREAD)
         rules.networks.log_spread.copy_(spread.log())
-    graph = {
-        name: [names[parent] for parent in own if parent >= 0]
-        for name, own in zip(names, rules.parents.tolist(), strict=True)
-    }
+    graph = rules.graph(names)
     reason = f"Its {len(names)} rules attend to {sum(map(len, graph.values()))} values in all."
     if plan.parent:
         reason += f" The verifier kept {kept} of the parent's rules."

@@ -31,12 +31,14 @@ from workloads.standalone import Standalone
 from workloads.thoughts.expert import Thinker
 from workloads.thoughts.graph import draw_graph
 from workloads.thoughts.logs import MAX_VARIABLES, key, read_logs
-from workloads.thoughts.queries import Query, gate_features, read_queries, to_query
+from workloads.thoughts.queries import Query, gate_features, read_queries, slots_of, to_query
 from workloads.thoughts.record import Record
 from workloads.thoughts.training import train
 from workloads.thoughts.worlds import write_demo
 
 GATE_SAMPLES = 4096
+ANY_LEVEL = 1e9
+"""The gate's resolution for a running total, so that only its changes count."""
 
 
 class Thoughts(Standalone):
@@ -59,7 +61,10 @@ class Thoughts(Standalone):
         features, folds = Rows(folder / "features"), record.folds[rows]
         features.append(gate_features(record.names, record.pairs[rows]))
         advance(len(record.pairs))
-        return GateData(features, torch.zeros_like(folds), folds, notes=record.notes)
+        resolution = torch.zeros(features.width)
+        resolution[slots_of(record.names)[record.totals]] = ANY_LEVEL
+        groups = torch.zeros_like(folds)
+        return GateData(features, groups, folds, notes=record.notes, resolution=resolution)
 
     def train(self, folder: Path, plan: Plan, trainer: Trainer) -> Trained:
         return train(folder, plan, trainer)

@@ -55,7 +55,7 @@ def windows(lengths: list[int], folds: Tensor) -> tuple[Tensor, Tensor]:
     validation = plain[held_out[plain[:, SEEN:]].all(1)]
     if not (len(training) and len(validation)):
         raise ExpertGateError(
-            "There are too few frames both to train and to validate on. "
+            f"There are too few frames both to train and to validate on, in clips of {lengths}. "
             f"Give a clip of 15 frames or more, or ten clips of {WINDOW}."
         )
     return training, validation

@@ -92,6 +92,8 @@ def test_states_can_be_vectors_in_any_units(teach, logs, tmp_path):
     task = learn_here(ensemble.path, "plane", tmp_path / "log.csv", options={"steps": 400})
     assert (task.parent, len(task.details["factors"])) == (None, 2)
     [answer] = ensemble.predict({"state": [3, 3] @ mix, "actions": ["a", "c"]})
+    [far] = ensemble.predict({"state": [3, 3] @ mix, "next_state": [1e30, 0, 0]})
+    assert far["actions"] is None
     assert answer["state_after"] == pytest.approx([4, 4] @ mix, rel=0.15)
 
 

@@ -82,6 +82,28 @@ def test_another_regime_is_unknown_and_a_missing_column_is_named(ensemble):
     assert "missing: 'x3'" in short["error"]
 
 
+def test_a_running_total_is_predicted_far_beyond_where_it_was_seen(teach, tmp_path):
+    def log(name, start, seed):
+        load, noise = np.random.default_rng(seed).normal(size=(2, 600))
+        total = start + np.cumsum(np.roll(5 + load, 1) + 0.05 * noise)
+        return worlds.write_log(tmp_path / name, np.stack([load, total], 1)[None])
+
+    ensemble = teach("thoughts", {"meter": log("early.csv", 1e7, 0)}, steps=STEPS)
+    metrics = ensemble.evaluate({"meter": log("late.csv", 5e7, 1)})
+    assert metrics["rejected"] < 0.02
+    assert metrics["verified"] > 0.85
+    [answer] = ensemble.predict(tmp_path / "late.csv")
+    assert list(answer["thoughts"]["x1"]["because"]) == ["x1", "x0"]
+    assert answer["thoughts"]["x1"]["margin"] < 0.15
+
+
+def test_a_twin_of_an_old_task_is_warned_of(teach, logs):
+    tasks = teach(
+        "thoughts", {"old": logs["old"], "twin": logs["old"] / "test.csv"}, steps=20
+    ).tasks()
+    assert tasks[1]["takes_from"]["old"] > 0.1
+
+
 def test_names_stay_text_in_the_graph():
     drawing = ElementTree.fromstring(draw_graph({MARKUP: ["a\0&"], "a\0&": ["a\0&"]}))
     assert [text.text for text in drawing.findall(".//{*}text")] == [MARKUP[:16], "a&"]

@@ -42,6 +42,11 @@ def test_parquet_with_timestamps(tmp_path):
     assert read(tmp_path / "log.parquet", step="at") == [(["a", "b"], VALUES)]
 
 
+def test_json_rows_are_sorted_by_their_steps_too():
+    rows = [{"time": "2026-01-02", "a": 1, "b": 2}, {"time": "2026-01-01", "a": 3, "b": 4}]
+    assert to_query({"rows": rows}).rows.tolist() == [[3, 4], [1, 2]]
+
+
 def test_episodes_and_gaps_part_the_rows():
     rows = ["1,0", "2,0", "1,1", "2,1", "1,2", "1,7"]
     text = "run,step,a,b\n" + "".join(f"{row},{n},0\n" for n, row in enumerate(rows))
@@ -64,7 +69,7 @@ def test_episodes_and_gaps_part_the_rows():
         ("a,b\nm,kg\n3,4", "header of The input could be"),
         ("step,a,b\n1,1,2\n2,1,2\n9,3,4", "after a gap"),
         ('{"rows": [{"a": 1, "b": 2}]}', "not in the right form"),
-        ('{"rows": [{"a": 1}, {"a": 1, "b": 2}]}', "nothing for 'b'"),
+        ('{"rows": [{"a": 1, "b": 2}, {"a": 1}]}', "nothing for 'b'"),
         ('{"rows": [{"a": NaN, "b": 1}, {"a": 1, "b": 2}]}', "not a finite number"),
     ],
 )
