@@ -11,6 +11,8 @@ import requests
 from orchestrator import Ensemble, ExpertGateError
 from orchestrator.gating.actors import GatePool
 from orchestrator.runtime.cluster import connected
+from orchestrator.store.records import Change
+from orchestrator.store.store import Store
 from tests.support import encoded, eventually, file_of, glyphs, learn_here, scrape, shapes, stripes
 
 
@@ -126,7 +128,8 @@ def test_a_killed_replica_comes_back_at_the_sound_version_and_load_adds_another(
     ensemble.remove("letters")
     file_of(learned_copy, task).write_bytes(b"damaged")
     with connected(cluster), ensemble.serve(port=0, max_replicas=2, timeout=300) as url:
-        ensemble.rollback(4)
+        store = Store(learned_copy)  # `rollback` itself would see the damage
+        store.log.append(store.snapshot().version, Change(action="rollback", base=4))
         eventually(lambda: health()["stale"])
         assert "checksum" in health()["problem"]
 
