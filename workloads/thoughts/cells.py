@@ -14,6 +14,8 @@ from workloads.errors import ExpertGateError
 
 COMMA_DECIMAL = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 THOUSANDS = re.compile(r"[-+]?\d{1,3}([,.' \xa0\u202f])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
+TIME_OF_DAY = re.compile(r"\d\d?:\d\d[^-/]*$")
+DAY = 86_400
 GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -72,4 +74,6 @@ def times(cells: Sequence[Any]) -> NDArray[np.float64]:
             readings.append((dates - dates.min()).dt.total_seconds().to_numpy())
             if not np.isnan(readings[1]).any():
                 break
+    if TIME_OF_DAY.match(str(cells[0])):  # with no date, only the order of rows shows a midnight
+        readings = [np.unwrap(own, period=DAY) for own in readings]
     return min(readings, key=lambda own: (np.isnan(own).sum(), np.nansum(np.abs(np.diff(own)))))
