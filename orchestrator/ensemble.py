@@ -199,7 +199,7 @@ class Ensemble:
 
         store = {"name": Path(self.path).name, **self.describe()}
         evaluation = self._evaluate(data, columns) if data else None
-        figures = illustrate(self._context.store, self._context.workload, snapshot, evaluation)
+        figures = illustrate(self._context.store, snapshot, evaluation)
         path.write_text(render_report(store, snapshot, evaluation, figures), "utf-8", "replace")
         return path
 

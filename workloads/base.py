@@ -26,6 +26,7 @@ Weights: TypeAlias = "dict[str, Tensor]"
 Advance: TypeAlias = Callable[[int], None]
 """Told how many more samples are done."""
 
+FOLDS = 5
 VALIDATION_ONLY = -1
 """The fold of samples that the user set aside for validation. Nothing is fitted to them."""
 
@@ -330,7 +331,8 @@ class Workload(Protocol):
         """A small PNG of one input, for the report."""
         return None
 
-    def illustrate(self, saved: SavedExpert, examples: Sequence[Outcome]) -> list[Figure]:
+    @staticmethod
+    def illustrate(load: Callable[[], SavedExpert], examples: Sequence[Outcome]) -> list[Figure]:
         """What an expert has learned, for the report. There are examples only with test data."""
         return []
 

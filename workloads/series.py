@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from workloads.base import VALIDATION_ONLY
+from workloads.base import FOLDS, VALIDATION_ONLY
 
-FOLDS = 5
+GAP = 1.5
+"""A step that is this many times the usual one breaks a series. Steps may be clock readings."""
 MANY = 2 * FOLDS
 
 

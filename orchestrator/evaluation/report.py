@@ -3,6 +3,7 @@
 import base64
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from itertools import islice
 
 import jinja2
@@ -11,20 +12,22 @@ from orchestrator.evaluation.metrics import Evaluation
 from orchestrator.store.records import Snapshot, Task
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert
-from workloads.base import Figure, Json, Workload
+from workloads.base import Figure, Json
+from workloads.registry import find_workload
 
 MAX_GRID = 40
 """Beyond this many tasks, the two grids show those that are most often confused or related."""
 
 
 def illustrate(
-    store: Store, workload: Workload, snapshot: Snapshot, evaluation: Evaluation | None
+    store: Store, snapshot: Snapshot, evaluation: Evaluation | None
 ) -> dict[str, list[Figure]]:
     """The workload's own pictures of the tasks that were evaluated, or else of the newest."""
     examples = evaluation.examples if evaluation else {}
     names = list(islice(examples, MAX_GRID)) or list(snapshot.tasks)[-MAX_GRID:]
+    draw = find_workload(store.manifest.workload).illustrate
     drawn = {
-        name: workload.illustrate(load_expert(store, snapshot.task(name)), examples.get(name, []))
+        name: draw(partial(load_expert, store, snapshot.task(name)), examples.get(name, []))
         for name in names
     }
     return {name: figures for name, figures in drawn.items() if figures}

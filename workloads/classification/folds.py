@@ -3,10 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from workloads.base import VALIDATION_ONLY
+from workloads.base import FOLDS, VALIDATION_ONLY
 from workloads.errors import ExpertGateError
 
-FOLDS = 5
 NAMED_CLASSES = 10
 
 

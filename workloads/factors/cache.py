@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workloads.base import VALIDATION_ONLY, Advance, Data, GateData, Survey, validation_mask
+from workloads.base import FOLDS, VALIDATION_ONLY, Advance, Data, GateData, Survey, validation_mask
 from workloads.batching import batched
 from workloads.errors import ExpertGateError, about
 from workloads.factors.logs import Transition, check_shape, read_transitions
 from workloads.factors.states import PIXEL_RESOLUTION, gate_features
 from workloads.reading.files import LEARNED
 from workloads.rows import Rows
-from workloads.series import FOLDS
 
 MIN_ROWS = 100
 MAX_ACTIONS = 64

@@ -1,16 +1,15 @@
 """What an expert is asked."""
 
 import base64
-import binascii
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from workloads.errors import ExpertGateError, first_line
+from workloads.errors import ExpertGateError
 from workloads.factors.states import to_state
+from workloads.reading.objects import is_json, opens_an_object, parse_json, unreadable
 
 MAX_ACTIONS = 1000
 MAX_COMMAS = 4000
@@ -28,10 +27,12 @@ class Query(NamedTuple):
 
 def to_query(given: Any) -> Query:
     """From a mapping, the same as JSON, or just a state."""
-    if isinstance(given, Path) and given.suffix.lower() == ".json":
+    if isinstance(given, Path) and is_json(given):
         given = given.read_bytes()
-    if isinstance(given, bytes) and given.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] == b"{":
-        given = _parse(given)
+    if isinstance(given, bytes) and opens_an_object(given):
+        if given.count(b",") > MAX_COMMAS:
+            raise unreadable("it holds too many values", FORM)
+        given = parse_json(given, FORM)
     if not isinstance(given, Mapping):
         return given if isinstance(given, Query) else Query(to_state(given))
     if "state" not in given or given.keys() - Query._fields:
@@ -44,18 +45,9 @@ def to_query(given: Any) -> Query:
     )
 
 
-def _parse(content: bytes) -> Any:
-    try:
-        if content.count(b",") > MAX_COMMAS:
-            raise ValueError("it holds too many values")
-        return json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ExpertGateError(f"The JSON cannot be read ({first_line(error)}). {FORM}") from None
-
-
 def _state(given: Any) -> Tensor:
     """Text is never a path, since it may come from a request."""
     try:
         return to_state(base64.b64decode(given, validate=True) if isinstance(given, str) else given)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise ExpertGateError("A state in text is an image file in base64. Encode it.") from None

@@ -1,6 +1,6 @@
 """Controllable factors, as the orchestrator sees them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -38,6 +38,7 @@ from workloads.factors.worlds import write_demo
 from workloads.pictures import pixels_of, png, to_bytes
 from workloads.reading.files import files_of
 from workloads.reading.images import is_image
+from workloads.reading.objects import is_json
 from workloads.reading.tables import is_table
 from workloads.settings import GateSettings
 from workloads.standalone import Standalone
@@ -93,7 +94,9 @@ class Factors(Standalone):
     def picture(self, prepared: Query) -> bytes | None:
         return png(to_bytes(prepared.state)) if prepared.state.dim() > 1 else None
 
-    def illustrate(self, saved: SavedExpert, examples: Sequence[Outcome]) -> list[Figure]:
+    @staticmethod
+    def illustrate(load: Callable[[], SavedExpert], examples: Sequence[Outcome]) -> list[Figure]:
+        saved = load()
         raised_by = ", ".join(saved.details["factors"])
         caption = f"Each row raises one factor, as these actions do: {raised_by}."
         return [Figure(caption, Controls(saved).traversals())]
@@ -128,7 +131,7 @@ class Factors(Standalone):
 
 
 def _is_input(file: Path) -> bool:
-    return is_table(file) or file.suffix.lower() == ".json" or is_image(file)
+    return is_table(file) or is_json(file) or is_image(file)
 
 
 def _state_after(answer: Json) -> torch.Tensor:

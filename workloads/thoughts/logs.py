@@ -15,6 +15,7 @@ from workloads.base import Data
 from workloads.errors import ExpertGateError
 from workloads.reading.files import Split, files_of
 from workloads.reading.tables import Parquet, Sheet, Table, check_roles, is_parquet, is_table
+from workloads.series import GAP
 from workloads.thoughts.cells import Commas, number, times
 
 LAYOUTS = "Give CSV, TSV or Parquet, with a named column of numbers for each variable."
@@ -25,8 +26,6 @@ USUAL_NAMES = {
 }
 MAX_VARIABLES = 128
 PROBED_ROWS = 100
-GAP = 1.5
-"""Times the usual step."""
 INDEXES = ("", "unnamed: 0", "__index_level_0__")
 """What pandas calls a column of row numbers."""
 

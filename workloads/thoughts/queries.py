@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -14,8 +13,9 @@ import torch
 from torch import Tensor
 
 from workloads.base import Data, Sample
-from workloads.errors import ExpertGateError, first_line
+from workloads.errors import ExpertGateError
 from workloads.reading.files import files_of
+from workloads.reading.objects import is_json, opens_an_object, parse_json
 from workloads.reading.tables import is_table
 from workloads.thoughts.logs import LAYOUTS, MAX_VARIABLES, Stretch, key, read_log
 
@@ -38,8 +38,8 @@ def read_queries(data: Data) -> Iterator[Sample]:
     if not isinstance(source := data.source, str | PathLike):
         yield Sample("query", lambda: source)
         return
-    for file in files_of(source, None, lambda f: is_table(f) or _is_json(f), LAYOUTS):
-        if _is_json(file):
+    for file in files_of(source, None, lambda f: is_table(f) or is_json(f), LAYOUTS):
+        if is_json(file):
             yield Sample(str(file), partial(Path, file))
             continue
         for episode, last in {own.episode: own for own in read_log(file, data.columns)}.items():
@@ -53,14 +53,9 @@ def to_query(given: Any) -> Query:
         if (given.stat().st_size if isinstance(given, Path) else len(given)) > MAX_BYTES:
             raise ExpertGateError("The query is over 1 MiB. Send only the last two rows.")
         content = given.read_bytes() if isinstance(given, Path) else given
-        if content.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] != b"{":
+        if not opens_an_object(content):
             return _ending(list(read_log(content, {}))[-1])
-        try:
-            given = json.loads(content)
-        except (ValueError, RecursionError) as error:
-            raise ExpertGateError(
-                f"The JSON cannot be read ({first_line(error)}). {FORM}"
-            ) from None
+        given = parse_json(content, FORM)
     match given:
         case {"rows": [_, _, *_] as rows, **rest} if rest.keys() <= {"target"}:
             if all(isinstance(row, Mapping) for row in rows):
@@ -78,10 +73,6 @@ def gate_features(names: Sequence[str], pairs: Tensor) -> Tensor:
 
 def slots_of(names: Sequence[str]) -> Tensor:
     return torch.tensor([zlib.crc32(key(name).encode(errors="replace")) % SLOTS for name in names])
-
-
-def _is_json(file: Path) -> bool:
-    return file.suffix.lower() == ".json"
 
 
 def _ending(stretch: Stretch, target: str | None = None) -> Query:

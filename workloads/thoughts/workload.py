@@ -1,6 +1,6 @@
 """Conscious prediction, as the orchestrator sees it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -94,11 +94,12 @@ class Thoughts(Standalone):
     def expert(self, saved: SavedExpert) -> Thinker:
         return Thinker(saved)
 
-    def illustrate(self, saved: SavedExpert, examples: Sequence[Outcome]) -> list[Figure]:
+    @staticmethod
+    def illustrate(load: Callable[[], SavedExpert], examples: Sequence[Outcome]) -> list[Figure]:
         caption = (
             "Arrows run to a variable from those that it attends to; a filled dot, from itself."
         )
-        return [Figure(caption, draw_graph(saved.details["graph"]), "image/svg+xml")]
+        return [Figure(caption, draw_graph(load().details["graph"]), "image/svg+xml")]
 
     def measure(self, outcome: Outcome) -> dict[str, float]:
         """Where another task's expert says nothing of a variable, it is taken to stay as it is."""

@@ -18,6 +18,7 @@ from workloads.errors import ExpertGateError, about
 from workloads.reading.files import SHARD, Split, files_of
 from workloads.reading.images import MAX_SIDE, in_cell, is_image, to_image, to_pixels
 from workloads.reading.tables import Parquet, check_roles, is_parquet
+from workloads.series import GAP
 from workloads.video.decoding import all_frames, is_video
 from workloads.video.network import SEEN, SIZE
 
@@ -27,8 +28,6 @@ USUAL_NAMES = {
     "frame": ("frame number", "frame index", "step"),
     "sequence": ("clip", "video", "episode"),
 }
-GAP = 1.5
-"""Times the usual step between frames' numbers, which may be clock readings."""
 
 
 class Frame(NamedTuple):

@@ -107,7 +107,8 @@ class Video(Standalone):
     def picture(self, prepared: Tensor) -> bytes:
         return png(prepared[-1])
 
-    def illustrate(self, saved: SavedExpert, examples: Sequence[Outcome]) -> list[Figure]:
+    @staticmethod
+    def illustrate(load: Callable[[], SavedExpert], examples: Sequence[Outcome]) -> list[Figure]:
         caption = "Above, six real frames. Below, the same three, and the three that it predicts."
         pairs = ([case.truth, [*case.truth[:SEEN], *_frames(case.oracle)]] for case in examples)
         return [Figure(caption, strip(rows, (2 * SIZE, 2 * SIZE))) for rows in pairs]
