@@ -26,9 +26,15 @@ MOST_THREADS = 8
 IDLE_SECONDS = 600
 TIMEOUT_SECONDS = 600
 RETRY_SECONDS = 0.5
-TRIES = 10
+SETUP_TRIES = 10
+SHUN_SECONDS = 600
+"""For so long, a node that failed to set up an environment repeats the failure without trying."""
 
-_LOST = (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError)
+_REPLACEABLE = (
+    ray.exceptions.RayActorError,
+    ray.exceptions.ActorUnschedulableError,
+    ray.exceptions.RuntimeEnvSetupError,
+)
 
 Crew = dict[str, Any]
 """Actors, by their names."""
@@ -79,6 +85,7 @@ class GatePool:
         self, root: Place, count: int | None = None, idle_seconds: float = IDLE_SECONDS
     ) -> None:
         self._root, self._count, self._idle_seconds = root, count, idle_seconds
+        self._shunned_until: dict[str, float] = {}
         self.actors = self._find_or_start()
 
     def best(self, version: Version, features: Tensor) -> list[list[Score]]:
@@ -105,26 +112,35 @@ class GatePool:
     def _scatter(self, method: str, version: Version, *arguments: Any) -> list[Any]:
         """Every actor's reply, or an error: nothing is decided from part of the gates."""
         deadline = time.monotonic() + TIMEOUT_SECONDS
-        failures = 0
+        failed_setups = 0
         while True:
             try:
                 return _ask(self.actors, method, version, *arguments)
             except ray.exceptions.RayError as error:
-                # An actor that another job began has that job's environment. A new one has ours.
-                unset = isinstance(error, ray.exceptions.RuntimeEnvSetupError) and failures < TRIES
-                if not (unset or isinstance(error, _LOST)) or time.monotonic() > deadline:
+                if isinstance(error, ray.exceptions.RuntimeEnvSetupError):
+                    failed_setups += 1
+                    self._shun_failed_nodes()
+                spent = failed_setups == SETUP_TRIES or time.monotonic() > deadline
+                if spent or not isinstance(error, _REPLACEABLE):
                     raise_remote(
                         error,
                         "The gate actors did not answer",
                         "Check that every node is up and has Expert Gate installed.",
                     )
-            failures += 1
             time.sleep(RETRY_SECONDS)
             self.actors = self._find_or_start()
 
+    def _shun_failed_nodes(self) -> None:
+        crew = self.actors
+        for name, node in self._places().items():
+            if name in crew and _lacks_environment(crew[name]):
+                self._shunned_until[node.id] = time.monotonic() + SHUN_SECONDS
+
     def _places(self) -> dict[str, Node]:
         """Each actor's name and node. Whoever asks for as many of one store finds the same."""
-        nodes = living()
+        nodes, now = living(), time.monotonic()
+        # With no other node left, try them again: the failed actor may have been another job's.
+        nodes = [node for node in nodes if self._shunned_until.get(node.id, 0) <= now] or nodes
         nodes = [node for node in nodes if node.gpus] or nodes
         prefix = f"gates-{hashlib.sha256(str(self._root).encode()).hexdigest()[:16]}"
         places = {}
@@ -155,6 +171,14 @@ class GatePool:
                 .remote(self._root, max(1, threads), self._idle_seconds)
             )
         return crew
+
+
+def _lacks_environment(actor: Any) -> bool:
+    try:
+        ray.get(actor.touch.remote(), timeout=TIMEOUT_SECONDS)
+    except ray.exceptions.RayError as error:
+        return isinstance(error, ray.exceptions.RuntimeEnvSetupError)
+    return False
 
 
 def _ask(crew: Crew, method: str, version: Version, *arguments: Any) -> list[Any]:

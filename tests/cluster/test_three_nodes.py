@@ -145,10 +145,11 @@ def test_two_jobs_land_and_their_answers_outlive_a_node(three, learned, data, pr
     options = ["--depth", 0, "--store", store]
     detached = submit(three, "learn", f"{prefix}/stripes", *options, flags=["--detach", "--json"])
     followed = submit(three, "learn", f"{prefix}/digits", *options)
-    assert followed.returncode == 0, followed.stdout + followed.stderr
-    assert "digits: fitting the gate" in followed.stdout
     [job], jobs = json_lines(detached), JobSubmissionClient(f"http://{three.dashboard}")
     eventually(lambda: jobs.get_job_status(job["job"]).is_terminal())
+    logs = followed.stdout + followed.stderr + jobs.get_job_logs(job["job"])
+    assert (followed.returncode, jobs.get_job_status(job["job"])) == (0, "SUCCEEDED"), logs
+    assert "digits: fitting the gate" in followed.stdout
     ensemble = Ensemble.open(store, address=three.address)
     assert {task["name"] for task in ensemble.tasks()} == {"shapes", "stripes", "digits"}
     assert not [path for path in cache_root().iterdir() if path.is_dir()]
