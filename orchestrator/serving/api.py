@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
 from importlib import metadata, resources
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -41,6 +41,13 @@ REFUSALS = (
 
 class Error(BaseModel):
     error: str = Field(description="The cause, and what to do.")
+
+
+class Health(BaseModel):
+    status: Literal["ok"]
+    version: int = Field(description="The version being served.")
+    stale: bool = Field(description="Whether the store has a later one that cannot be.")
+    problem: str | None = Field(None, description="Why not. It takes the API key to see this.")
 
 
 def build_api(
@@ -85,14 +92,12 @@ def build_api(
     guarded.include_router(inference.routes(service))
     api.include_router(guarded)
 
-    @api.get("/healthz")
-    async def healthz(request: Request) -> Json:
+    @api.get("/healthz", response_model_exclude_none=True)
+    async def healthz(request: Request) -> Health:
         """The version being served, and whether the store has a later one that cannot be."""
         problem = service.live.problem
-        health = {"status": "ok", "version": service.live.version, "stale": problem is not None}
-        return health | (
-            {"problem": problem} if problem and not refusal(request.headers, key) else {}
-        )
+        told = None if refusal(request.headers, key) else problem
+        return Health(status="ok", version=service.live.version, stale=bool(problem), problem=told)
 
     api.include_router(inference.health_routes(service))
     for path, (name, kind) in PAGE.items():

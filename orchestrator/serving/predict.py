@@ -41,6 +41,22 @@ class Record(BaseModel):
     error: str | None = Field(None, description="Why the input could not be read.")
 
 
+class Task(BaseModel):
+    """One task. The workload adds its own fields, such as a classifier's classes."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+    related: str | None = Field(description="The most related of the older tasks.")
+    relatedness: float | None = Field(description="To that task.")
+    takes_from: dict[str, float] = Field(description="The shares of older tasks that it may take.")
+    parent: str | None = Field(description="The task whose expert's weights were inherited.")
+    transfer: str = Field(description="How the expert was trained from its start.")
+    reason: str = Field(description="Why that start and that method were chosen.")
+    notes: list[str] = Field(description="What was amiss in its data.")
+    losses: dict[str, float] = Field(description="Each term's mean over the last epoch.")
+
+
 def routes(service: Service) -> APIRouter:
     router = APIRouter()
 
@@ -63,7 +79,7 @@ def routes(service: Service) -> APIRouter:
             {VERSION_HEADER: str(records[0]["version"])},
         )
 
-    @router.get("/tasks", response_model=list[Json])
+    @router.get("/tasks", response_model=list[Task])
     def tasks() -> JSONResponse:
         """The tasks being served, in the order in which they were learned."""
         snapshot = service.live.predictor.snapshot

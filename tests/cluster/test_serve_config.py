@@ -13,7 +13,7 @@ from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
 from orchestrator.runtime.cluster import connected
-from orchestrator.runtime.private import ENVIRONMENT
+from orchestrator.runtime.private import ENVIRONMENT, private_ray
 from orchestrator.serving.server import claimed_port
 from tests.support import encoded, eventually, shapes
 
@@ -33,11 +33,11 @@ def test_the_config_names_a_builder_that_takes_its_arguments():
 
 
 @contextmanager
-def serve_run(cluster, store, folder, host):
+def served(cluster, store, folder, host, verb=("run", "--non-blocking")):
     """The shipped file, with only its store and its address changed."""
     config, file = yaml.safe_load(CONFIG.read_text()), folder / "serve.yaml"
     config["applications"][0]["args"]["store"] = str(store)
-    command = [Path(sys.executable).with_name("serve"), "run", file, "--non-blocking"]
+    command = [Path(sys.executable).with_name("serve"), *verb, file]
     environment = os.environ | ENVIRONMENT | {"RAY_ADDRESS": cluster}
     with connected(cluster), claimed_port("127.0.0.1", 0) as port:
         config["http_options"] |= {"host": host, "port": port}
@@ -54,17 +54,28 @@ def application():
     return serve.status().applications["ensemble"]
 
 
+def label_of_a_triangle(url):
+    eventually(lambda: requests.get(f"{url}/healthz", timeout=60).ok)
+    return requests.post(f"{url}/predict", encoded(shapes(1)[0][0]), timeout=60).json()["label"]
+
+
 @pytest.mark.ray
 def test_serve_run_serves_from_the_config(cluster, learned, tmp_path):
-    with serve_run(cluster, learned, tmp_path, "127.0.0.1") as url:
-        eventually(lambda: requests.get(f"{url}/healthz", timeout=60).ok)
-        reply = requests.post(f"{url}/predict", encoded(shapes(1)[0][0]), timeout=60)
-        assert reply.json()["label"] == "triangle"
+    with served(cluster, learned, tmp_path, "127.0.0.1") as url:
+        assert label_of_a_triangle(url) == "triangle"
+
+
+@pytest.mark.ray
+def test_serve_deploy_serves_from_the_config(learned, tmp_path):
+    with private_ray(jobs=True) as cluster:
+        verb = ("deploy", "--address", f"http://{cluster.dashboard}")
+        with served(cluster.address, learned, tmp_path, "127.0.0.1", verb) as url:
+            assert label_of_a_triangle(url) == "triangle"
 
 
 @pytest.mark.ray
 def test_a_config_that_names_another_host_is_refused_without_a_key(cluster, learned, tmp_path):
     # The system reads 127.1 as loopback and the product does not, so no port is really opened.
-    with serve_run(cluster, learned, tmp_path, "127.1") as url:
+    with served(cluster, learned, tmp_path, "127.1") as url:
         assert "Set EXPERTGATE_API_KEY" in application().deployments["ensemble"].message
         assert not requests.get(f"{url}/tasks", timeout=120).ok

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pillow_heif
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from workloads.errors import ExpertGateError, first_line
@@ -25,6 +25,11 @@ SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"}
     | {".ppm", ".pgm", ".pbm", ".heic", ".heif", ".jp2", ".jxl"}
 )
+FOREIGN_SUFFIXES = frozenset(
+    {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"}
+    | {".svg", ".eps", ".psd", ".xcf", ".tga", ".exr", ".dcm"}
+)
+"""Pictures that we cannot decode, and that often lie beside a copy that we can."""
 FAULTS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error)
 """What the decoders raise on a damaged file."""
 PALE = 240
@@ -95,7 +100,7 @@ def _decode(source: Source, size: int) -> Image.Image:
         file = io.BytesIO(source) if isinstance(source, bytes) else source
         with Image.open(file, formats=FORMATS) as image:
             _checked(image).draft(None, (GAP * size, GAP * size))  # only a JPEG heeds it
-            return _upright(image)
+            return _upright(_with_alpha(image) if image.format == "BMP" else image)
     except Image.DecompressionBombError:
         raise ExpertGateError(TOO_LARGE) from None
     except UnidentifiedImageError:
@@ -117,6 +122,18 @@ def _checked(image: Image.Image) -> Image.Image:
     if max(image.size) > MAX_SIDE:
         raise ExpertGateError(f"The image has a side of over {MAX_SIDE:,} pixels. Scale it down.")
     return image
+
+
+def _with_alpha(bitmap: ImageFile.ImageFile) -> Image.Image:
+    """Pillow drops a plain BMP's fourth byte. It is alpha, unless it is zero throughout."""
+    [tile] = bitmap.tile
+    if bitmap.fp and tile.args and tile.args[0] == "BGRX" and not bitmap.info["compression"]:
+        bitmap.fp.seek(tile.offset)
+        content = bitmap.fp.read(4 * bitmap.width * bitmap.height)
+        whole = Image.frombytes("RGBA", bitmap.size, content, "raw", "BGRA", *tile.args[1:])
+        if whole.getbbox(alpha_only=True):
+            return whole
+    return bitmap
 
 
 def _upright(image: Image.Image) -> Image.Image:

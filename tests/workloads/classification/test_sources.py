@@ -87,6 +87,17 @@ def test_an_ambiguous_layout_is_refused(tmp_path, names, message):
         labels(tree(tmp_path, *names))
 
 
+def test_a_class_is_not_lost_because_none_of_its_pictures_can_be_read(tmp_path):
+    tree(tmp_path, "a/1.png", "b/1.png", "boxes/1.xml")
+    for name in ("a/1.CR3", "boxes/1.xml"):
+        (tmp_path / name).write_text("not for Pillow")
+    assert labels(tmp_path) == ["a", "b"]
+    (tmp_path / "c").mkdir()
+    (tmp_path / "a/1.CR3").rename(tmp_path / "c/1.CR3")
+    with pytest.raises(ExpertGateError, match=r"c holds only pictures .* such as 1\.CR3"):
+        labels(tmp_path)
+
+
 def test_training_data_is_never_evaluated_in_place_of_a_missing_test_split(tmp_path):
     with pytest.raises(ExpertGateError, match="no test split"):
         labels(tree(tmp_path, "train/a/1.png", "val/a/1.png"), "test")

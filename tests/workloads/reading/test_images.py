@@ -35,10 +35,16 @@ def test_sixteen_bit_grey_is_its_eight_bit_twin(format):
     assert same(encoded(Image.fromarray(np.asarray(GREY).astype("uint16") * 257), format), GREY)
 
 
-def test_a_black_drawing_on_a_clear_ground_is_not_a_black_square():
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "BMP"])
+def test_a_black_drawing_on_a_clear_ground_is_not_a_black_square(format):
     drawing = Image.new("RGBA", GREY.size)
     drawing.putalpha(GREY)
-    assert same(encoded(drawing), GREY.point(lambda value: 255 - value))
+    assert same(encoded(drawing, format), GREY.point(lambda value: 255 - value))
+
+
+def test_a_bitmaps_unused_fourth_byte_does_not_make_it_clear():
+    (padded := PICTURE.copy()).putalpha(0)
+    assert same(encoded(padded, "BMP"), PICTURE)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pathlib import Path
 from workloads.base import Sample
 from workloads.errors import ExpertGateError
 from workloads.reading.files import Split, children, split_named, walk
-from workloads.reading.images import is_image
+from workloads.reading.images import FOREIGN_SUFFIXES, is_image
 
 
 def split_folders(root: Path) -> dict[Split, list[Path]]:
@@ -67,6 +67,8 @@ def read_class_folders(root: Path) -> Iterator[Sample]:
     if [folder.name for folder in folders] == [root.name] and not _holds_images(folders[0]):
         yield from read_class_folders(folders[0])  # as unzipping leaves it: train/train/robin
         return
+    for folder in sorted(set(filter(Path.is_dir, children(root))) - set(folders)):
+        _check_is_no_class(folder)
     for folder in folders:
         _check_is_class(folder, alone=len(folders) == 1)
     for folder in folders:
@@ -85,6 +87,14 @@ def _check_is_class(folder: Path, alone: bool) -> None:
         raise ExpertGateError(
             f"There is only one class, {folder.name!r}. "
             f"If the folders inside it are the classes, give {folder} instead."
+        )
+
+
+def _check_is_no_class(folder: Path) -> None:
+    if foreign := next((p for p in walk(folder) if p.suffix.lower() in FOREIGN_SUFFIXES), None):
+        raise ExpertGateError(
+            f"{folder} holds only pictures of a kind that cannot be read, such as {foreign.name}. "
+            "If it is a class, save them as JPEG or PNG; if not, move it away."
         )
 
 

@@ -86,6 +86,13 @@ def test_the_key_guards_all_but_health_checks_and_the_page(call, served):
     assert call("GET", "/tasks").json() == served.tasks()
 
 
+@pytest.mark.parametrize("model", ["Task", "Health"])
+def test_replies_have_the_fields_that_the_description_requires(call, model):
+    reply = call("GET", "/tasks").json()[0] if model == "Task" else call("GET", "/healthz").json()
+    schema = call("GET", "/openapi.json").json()["components"]["schemas"][model]
+    assert set(schema["required"]) <= reply.keys()
+
+
 def test_the_key_is_in_no_log(post, url):
     assert post(data=TRIANGLE).ok
     assert requests.post(f"{url}/predict", TRIANGLE, timeout=60).status_code == 401
