@@ -39,6 +39,8 @@ def main() -> None:
                     dashboard_port=0,
                 )
             address = ray.get_runtime_context().gcs_address
+            # As `ray start` does. Without it, a job joins whichever Ray it finds on the machine.
+            ray._private.utils.write_ray_address(address, folder)
             print(address, ray._private.worker.get_dashboard_url() or "", file=report, flush=True)
             for line in sys.stdin:
                 print(_add_node(address, folder, json.loads(line)), file=report, flush=True)

@@ -69,6 +69,17 @@ def test_a_job_passes_on_its_exit_status_and_needs_the_token(three, prefix):
     assert "token" in submit(three, "tasks", "--store", prefix, env=stranger).stderr
 
 
+def test_a_job_joins_its_own_cluster_though_another_runs_on_the_machine(three):
+    def joined(cluster):
+        jobs = JobSubmissionClient(f"http://{cluster.dashboard}")
+        job = jobs.submit_job(entrypoint="printenv RAY_ADDRESS")
+        eventually(lambda: jobs.get_job_status(job).is_terminal())
+        return jobs.get_job_logs(job).split()[-1]
+
+    with private_ray(jobs=True) as other:
+        assert (joined(three), joined(other)) == (three.address, other.address)
+
+
 def test_a_plain_ray_job_will_not_write_in_its_temporary_folder(three, data, tmp_path):
     (tmp_path / "note").write_text("so that there is something to upload")
     command = [BIN / "ray", "job", "submit", "--address", f"http://{three.dashboard}"]
