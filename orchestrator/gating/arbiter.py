@@ -39,7 +39,7 @@ class PaperArbiter:
     def probabilities(
         self, features: Tensor, scores: Sequence[Score], confidences: Mapping[str, float]
     ) -> dict[str, float]:
-        """Of each task, given the confidence of each woken expert in its answer."""
+        """Of each task, given each woken expert's confidence, in the order of `rivals`."""
         return gate_probabilities({s.task: s.error for s in scores}, self._settings.temperature)
 
     def known(self, features: Tensor, task: str) -> list[bool]:
@@ -86,17 +86,16 @@ class LinearArbiter(PaperArbiter):
         if len(confidences) == 1:
             return by_gates
         best = scores[0].task
-        metric = self._metric(best)
-        white = metric.whiten(features[None])
-        portraits = {task: self._portrait(best, task) for task in confidences}
+        portraits = [self._portrait(best, task) for task in confidences]
+        likenesses = self._metric(best).likeness(features[None], portraits)[0].tolist()
         against = {
             task: ERROR_WEIGHT * log_errors[task]
             - CONFIDENCE_WEIGHT * math.log(confidence)
-            - float(metric.likeness(white, portraits[task]))
-            for task, confidence in confidences.items()
+            - likeness
+            for (task, confidence), likeness in zip(confidences.items(), likenesses, strict=True)
         }
         stake = sum(by_gates[task] for task in against)
-        shares = gate_probabilities(against, temperature * doubt(portraits.values()))
+        shares = gate_probabilities(against, temperature * doubt(portraits))
         return by_gates | {task: stake * share for task, share in shares.items()}
 
     def known(self, features: Tensor, task: str) -> list[bool]:

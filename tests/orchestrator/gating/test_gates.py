@@ -28,8 +28,7 @@ def stacked(gates, kind=LinearGates, device="cpu"):
 
 def likeliest(gates, x):
     metric = SharedMetric(gates, [1.0] * len(gates), 1)
-    likeness = [metric.likeness(metric.whiten(x), metric.portrait(gate)) for gate in gates]
-    return torch.stack(likeness).argmax(0)
+    return metric.likeness(x, list(map(metric.portrait, gates))).argmax(1)
 
 
 @pytest.fixture
@@ -156,3 +155,24 @@ def test_what_all_of_a_tasks_groups_share_tells_it_from_one_with_the_same_groups
     mistakes = (likeliest(gates, x) != truth).sum()
     monkeypatch.setattr("orchestrator.gating.rivalry.WHOLE_TASK_WEIGHT", 0)
     assert mistakes < 0.85 * (likeliest(gates, x) != truth).sum()
+
+
+@pytest.mark.parametrize(("camera", "least", "most"), [(0, 0, 0.25), (0.5, 0.6, 1)])
+def test_tasks_are_apart_only_by_more_than_the_luck_of_their_groups(fit, camera, least, most):
+    """Four tasks draw their classes from one source, and each may have a camera of its own."""
+    generator, labels = torch.Generator().manual_seed(0), torch.arange(160) % 8
+
+    def task():
+        means, look, noise = (torch.randn(rows, 300, generator=generator) for rows in (8, 1, 160))
+        return fit(0.5 * means[labels] + camera * look + 0.3 * noise, labels)[0]
+
+    gates = [task() for _ in range(4)]
+    metric = SharedMetric(gates, [1.0] * 4, 1)
+    assert all(least <= metric.portrait(gate).apart <= most for gate in gates[1:])
+
+
+def test_tasks_of_one_group_each_are_told_apart(fit):
+    clouds = [cloud(world, 200, groups=1) for world in range(3)]
+    gates = [fit(*made)[0] for made in clouds]
+    found = likeliest(gates, torch.cat([cloud(world, 50, 1, groups=1)[0] for world in range(3)]))
+    assert found.tolist() == [0] * 50 + [1] * 50 + [2] * 50
