@@ -1,4 +1,4 @@
-"""Pairs each task's name with its data."""
+"""Pairs each task's name with its data, and says how to read it."""
 
 import os
 import re
@@ -8,9 +8,27 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.store.places import is_remote
+from workloads.base import Workload
 from workloads.errors import ExpertGateError, about
+from workloads.settings import Names, Settings
 
 MAX_NAME_LENGTH = 100
+
+
+class ReadOptions(Settings):
+    """What a user may say about the layout of their data. `workloads.base.Data` explains each."""
+
+    columns: dict[str, str] | None = None
+    exclude: Names = ()
+    as_class: Names = ()
+    images: str | Path | None = None
+
+    def check_heeded(self, workload: type[Workload]) -> None:
+        for option in ("exclude", "as_class", "images"):
+            if getattr(self, option) and option not in workload.layout_options:
+                raise ExpertGateError(
+                    f"This workload has no use for --{option.replace('_', '-')}. Leave it out."
+                )
 
 
 def name_tasks(given: Iterable[Any]) -> dict[str, Any]:

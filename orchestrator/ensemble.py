@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.context import Context
-from orchestrator.data import name_tasks, spread
+from orchestrator.data import ReadOptions, name_tasks, spread
 from orchestrator.intake import learn_all
 from orchestrator.learning.options import LearnOptions
 from orchestrator.learning.replacement import Confirm
@@ -27,9 +27,6 @@ from workloads.registry import DEFAULT_WORKLOAD, find_workload
 
 if TYPE_CHECKING:
     from orchestrator.evaluation.metrics import Evaluation
-
-Columns = Mapping[str, str] | None
-"""For a table: the column that plays each role, such as {"label": "species"}."""
 
 
 class Ensemble:
@@ -149,9 +146,9 @@ class Ensemble:
         *inputs: Any,
         task: str | None = None,
         reject: bool = True,
-        columns: Columns = None,
         workers: int | None = None,
         gpu: bool | None = None,
+        **reading: Any,
     ) -> Iterator[Json]:
         """For more inputs than fit in memory. `task` skips the gates; `workers` share the work."""
         context = self._context
@@ -162,8 +159,9 @@ class Ensemble:
         from orchestrator.prediction import read_inputs
 
         with ExitStack() as stack:
-            staging = stack.enter_context(staged(context.progress, columns))
             kind = find_workload(context.store.manifest.workload)
+            options = ReadOptions.parse(reading)
+            staging = stack.enter_context(staged(kind, options, context.progress))
             samples = read_inputs(kind, spread(inputs), staging.local)
             if workers is None:
                 records = stack.enter_context(context.predictor()).stream(samples, task, reject)
@@ -180,12 +178,12 @@ class Ensemble:
                 texts = {key: record[key] for key in ("input", "error") if key in record}
                 yield record | {key: staging.original(text) for key, text in texts.items()}
 
-    def evaluate(self, *data: Any, columns: Columns = None) -> Json:
+    def evaluate(self, *data: Any, **reading: Any) -> Json:
         """Metrics on each task's test data, named as for `learn`, and their mean over tasks."""
-        return self._evaluate(data, columns).metrics()
+        return self._evaluate(data, ReadOptions.parse(reading)).metrics()
 
     def report(
-        self, *data: Any, output: str | os.PathLike[str] = "report.html", columns: Columns = None
+        self, *data: Any, output: str | os.PathLike[str] = "report.html", **reading: Any
     ) -> Path:
         """Write the ensemble's picture as HTML. Test data adds accuracy and routing to it."""
         check_lasting(path := Path(output))
@@ -198,7 +196,7 @@ class Ensemble:
         from orchestrator.evaluation.report import illustrate, render_report
 
         store = {"name": Path(self.path).name, **self.describe()}
-        evaluation = self._evaluate(data, columns) if data else None
+        evaluation = self._evaluate(data, ReadOptions.parse(reading)) if data else None
         figures = illustrate(self._context.store, snapshot, evaluation)
         path.write_text(render_report(store, snapshot, evaluation, figures), "utf-8", "replace")
         return path
@@ -225,11 +223,12 @@ class Ensemble:
         with self._context.gate_pool():
             yield self
 
-    def _evaluate(self, data: tuple[Any, ...], columns: Columns) -> Evaluation:
+    def _evaluate(self, data: tuple[Any, ...], options: ReadOptions) -> Evaluation:
         context, named = self._context, name_tasks(data)
         for name in named:
             context.snapshot().task(name, "; name the data with NAME=PATH")
-        with context.predictor() as predictor, staged(context.progress, columns) as staging:
+        kind = find_workload(context.store.manifest.workload)
+        with context.predictor() as predictor, staged(kind, options, context.progress) as staging:
             from orchestrator.evaluation.metrics import evaluate
 
             local = {name: staging.local(source) for name, source in named.items()}

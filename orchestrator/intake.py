@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from orchestrator.context import Context
@@ -27,11 +28,11 @@ def learn_all(
     options.check(old.keys() - sources.keys())
     # One worker always fits, so in that case a fault in the data need not wait for Ray.
     demanding = options.workers > 1 or options.gpu
+    workload = find_workload(context.store.manifest.workload if exists else DEFAULT_WORKLOAD)
     with (
         context.room_for(options.workers, options.gpu) if demanding else nullcontext(),
-        staged(progress, options.columns) as staging,
+        staged(workload, options, progress) as staging,
     ):
-        workload = find_workload(context.store.manifest.workload if exists else DEFAULT_WORKLOAD)
         data, surveys = {}, {}
         for name, source in sources.items():
             with concerning(name):
@@ -50,7 +51,8 @@ def learn_all(
             learner = learner_on_ray(context.store, context.workload, gates, options, progress)
             for name, survey in surveys.items():
                 with concerning(name):
-                    task = learner.learn(name, data[name], options, survey.samples, old.get(name))
+                    told = replace(survey, notes=list(map(staging.original, survey.notes)))
+                    task = learner.learn(name, data[name], options, told, old.get(name))
                 skipped = {"skipped": list(map(staging.original, survey.skipped))}
                 yield task.describe() | (skipped if options.skip_unreadable else {})
 

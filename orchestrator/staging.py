@@ -1,42 +1,54 @@
 """Brings data that is in a bucket or a zip onto this machine's disk, for one command."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from orchestrator.archives import unpack
+from orchestrator.data import ReadOptions
 from orchestrator.progress import Progress, begin
 from orchestrator.scratch import scratch_folder
 from orchestrator.store.bucket import Bucket
 from orchestrator.store.places import is_remote, resolve
-from workloads.base import Data
+from workloads.base import Data, Workload
 from workloads.errors import ExpertGateError
 
 
 class Staging:
     """Workloads read only paths, so every layout that works on a disk works in those too."""
 
-    def __init__(self, cleanup: ExitStack, progress: Progress, columns: Mapping[str, str]) -> None:
-        self._cleanup, self._progress, self._columns = cleanup, progress, columns
+    def __init__(self, cleanup: ExitStack, progress: Progress, options: ReadOptions) -> None:
+        self._cleanup, self._progress, self._options = cleanup, progress, options
         self._origins: dict[str, str] = {}
+        self._images = Path(self._on_disk(options.images)).expanduser() if options.images else None
 
     def local(self, source: Any, skip_unreadable: bool = False) -> Data:
-        if is_remote(source):
-            source = self._download(source)
-        if isinstance(source, str | PathLike):
-            path = Path(source).expanduser()
-            source = (
-                self._unpack(path) if path.suffix.lower() == ".zip" and path.is_file() else source
-            )
-        return Data(source, self._columns, skip_unreadable)
+        options = self._options
+        return Data(
+            self._on_disk(source),
+            options.columns or {},
+            skip_unreadable,
+            options.exclude,
+            options.as_class,
+            self._images,
+        )
 
     def original(self, text: str) -> str:
         """The text, with each copy called by the name that the user knows."""
         for copy, origin in reversed(self._origins.items()):
             text = text.replace(copy, origin)
         return text
+
+    def _on_disk(self, source: Any) -> Any:
+        if is_remote(source):
+            source = self._download(source)
+        if isinstance(source, str | PathLike):
+            path = Path(source).expanduser()
+            if path.suffix.lower() == ".zip" and path.is_file():
+                return self._unpack(path)
+        return source
 
     def _download(self, url: str) -> Path:
         begin(self._progress, f"downloading {url}")
@@ -61,9 +73,10 @@ class Staging:
 
 
 @contextmanager
-def staged(progress: Progress, columns: Mapping[str, str] | None = None) -> Iterator[Staging]:
+def staged(workload: type[Workload], options: ReadOptions, progress: Progress) -> Iterator[Staging]:
+    options.check_heeded(workload)
     with ExitStack() as cleanup:
-        staging = Staging(cleanup, progress, columns or {})
+        staging = Staging(cleanup, progress, options)
         try:
             yield staging
         except ExpertGateError as error:

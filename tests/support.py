@@ -87,7 +87,8 @@ def learn_here(root, name, data, **options):
     learner = Learner(store, workload, GateShard(store.root), train)
     given = data if isinstance(data, Data) else Data(data)
     replacing = store.snapshot().tasks.get(name) if options.get("replace") else None
-    return learner.learn(name, given, LearnOptions(**options), replacing=replacing)
+    survey = workload.survey(given, lambda _: None)
+    return learner.learn(name, given, LearnOptions(**options), survey, replacing)
 
 
 def run(*arguments, **options):

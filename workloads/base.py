@@ -50,6 +50,12 @@ class Data:
     """For a table: the column that plays each role, where the user has said."""
     skip_unreadable: bool = False
     """Whether to learn without the samples that cannot be read."""
+    exclude: Sequence[str] = ()
+    """Folders and files to leave out, each by its name or by its path inside the data."""
+    as_class: Sequence[str] = ()
+    """Folders to take as classes, although they look like something else."""
+    images: Path | None = None
+    """For a table: the folder that holds the images that it names."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,8 @@ class Survey:
     """If it has any. An expert's details list its own under the same name."""
     skipped: Sequence[str] = ()
     """Each sample that is left out, with the cause."""
+    notes: Sequence[str] = ()
+    """What else in the data is not used, in whole sentences for the user."""
 
 
 @dataclass(frozen=True)
@@ -288,6 +296,8 @@ class Workload(Protocol):
     """The key of an answer that is null when the input is unknown."""
     window: int
     """Inputs to encode at once, given plenty. Each expert then gets its share in one call."""
+    layout_options: tuple[str, ...] = ()
+    """Those of Data's `exclude`, `as_class` and `images` that it heeds. The others are refused."""
 
     def __init__(self, settings: Json, weights: Weights) -> None:
         """Take up what `found` made. Nothing may download here."""

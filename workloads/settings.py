@@ -1,13 +1,21 @@
 """Typed settings that pass between the orchestrator and a workload."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from workloads.errors import ExpertGateError
 
 Transfer = Literal["lwf", "finetune"]
+
+
+def _listed(given: object) -> object:
+    return () if given is None else [given] if isinstance(given, str) else given
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+"""An option that may be repeated. In Python it takes None, one name, or a list of them."""
 
 
 class Settings(BaseModel):

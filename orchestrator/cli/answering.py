@@ -13,14 +13,17 @@ from orchestrator.cli import display
 from orchestrator.cli.options import (
     DEFAULT_STORE,
     Address,
+    AsClass,
     AsJson,
     At,
     Columns,
     Data,
+    Exclude,
     GateActors,
     Gpu,
+    Images,
     StorePath,
-    roles,
+    reading,
 )
 from orchestrator.cli.output import check_output, check_pictures, with_files, write_records
 from orchestrator.cli.status import Status
@@ -44,6 +47,8 @@ def predict(
         Path | None, Option(metavar="DIR", help="Write the answers' pictures to this new folder.")
     ] = None,
     columns: Columns = None,
+    exclude: Exclude = None,
+    images: Images = None,
     workers: Annotated[
         int | None, Option(min=1, metavar="N", help="Spread the inputs over N Ray Data workers.")
     ] = None,
@@ -64,7 +69,12 @@ def predict(
     def records() -> Iterator[Json]:
         nonlocal failed
         answers = ensemble.iter_predict(
-            *inputs, task=task, reject=reject, columns=roles(columns), workers=workers, gpu=gpu
+            *inputs,
+            task=task,
+            reject=reject,
+            workers=workers,
+            gpu=gpu,
+            **reading(columns, exclude, images),
         )
         for record in with_files(answers, pictures) if pictures else answers:
             failed |= "error" in record
@@ -89,6 +99,9 @@ def predict(
 def evaluate(
     data: Data,
     columns: Columns = None,
+    exclude: Exclude = None,
+    as_class: AsClass = None,
+    images: Images = None,
     store: StorePath = DEFAULT_STORE,
     at: At = None,
     address: Address = None,
@@ -100,7 +113,7 @@ def evaluate(
         ensemble = Ensemble.open(
             store, at=at, address=address, gate_actors=gate_actors, progress=status
         )
-        metrics = ensemble.evaluate(*data, columns=roles(columns))
+        metrics = ensemble.evaluate(*data, **reading(columns, exclude, images, as_class))
     (display.json if as_json else display.evaluation)(metrics)
 
 
@@ -108,6 +121,9 @@ def report(
     data: Annotated[list[str] | None, Argument(help="Test data, as for `evaluate`.")] = None,
     output: Annotated[Path, Option(metavar="FILE.html")] = Path("report.html"),
     columns: Columns = None,
+    exclude: Exclude = None,
+    as_class: AsClass = None,
+    images: Images = None,
     store: StorePath = DEFAULT_STORE,
     at: At = None,
     address: Address = None,
@@ -119,7 +135,9 @@ def report(
         ensemble = Ensemble.open(
             store, at=at, address=address, gate_actors=gate_actors, progress=status
         )
-        written = ensemble.report(*data or (), output=output, columns=roles(columns))
+        written = ensemble.report(
+            *data or (), output=output, **reading(columns, exclude, images, as_class)
+        )
     (display.json if as_json else display.reported)({"report": str(written)})
 
 

@@ -10,17 +10,20 @@ from orchestrator.cli import display
 from orchestrator.cli.options import (
     DEFAULT_STORE,
     Address,
+    AsClass,
     AsJson,
     Columns,
     Data,
+    Exclude,
     GateActors,
     Gpu,
+    Images,
     Own,
     StorePath,
     WorkloadName,
     Yes,
     own_options,
-    roles,
+    reading,
 )
 from orchestrator.cli.status import Status
 from orchestrator.cli.submit import checked
@@ -106,6 +109,9 @@ def learn(
     ] = False,
     yes: Yes = False,
     columns: Columns = None,
+    exclude: Exclude = None,
+    as_class: AsClass = None,
+    images: Images = None,
     own: Own = None,
     skip_unreadable: Annotated[
         bool, Option("--skip-unreadable", help="Learn without the files that cannot be read.")
@@ -120,7 +126,9 @@ def learn(
         ensemble = Ensemble(store, address=address, gate_actors=gate_actors, progress=status)
         options: Json = {"depth": depth, "parent": parent, "transfer": transfer, "tune": tune}
         options |= {"workers": workers, "gpu": gpu, "options": own_options(own)}
-        options |= {"columns": roles(columns), "skip_unreadable": skip_unreadable}
+        options |= {"skip_unreadable": skip_unreadable} | reading(
+            columns, exclude, images, as_class
+        )
 
         def confirm(loss: str) -> bool:
             with status.paused():

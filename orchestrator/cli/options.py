@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
+from workloads.base import Json
 from workloads.registry import workload_names
 
 DEFAULT_STORE = "ensemble"
@@ -36,6 +37,16 @@ Columns = Annotated[
     list[str] | None,
     Option("--column", metavar="ROLE=NAME", help="A table's column, as in label=species."),
 ]
+Exclude = Annotated[
+    list[str] | None, Option(metavar="NAME", help="Leave out this folder or file of the data.")
+]
+AsClass = Annotated[
+    list[str] | None,
+    Option(metavar="FOLDER", help="Take this folder as a class, whatever it looks like."),
+]
+Images = Annotated[
+    str | None, Option(metavar="DIR", help="The folder that holds the images that a table names.")
+]
 Own = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="One of the workload's own options."),
@@ -48,8 +59,10 @@ Data = Annotated[
 ]
 
 
-def roles(columns: list[str] | None) -> dict[str, str]:
-    return _pairs(columns, "--column", "ROLE=NAME, such as label=species")
+def reading(columns: Columns, exclude: Exclude, images: Images, as_class: AsClass = None) -> Json:
+    """The options that say how to read data, as the Python API takes them."""
+    roles = _pairs(columns, "--column", "ROLE=NAME, such as label=species")
+    return {"columns": roles, "exclude": exclude, "images": images, "as_class": as_class}
 
 
 def own_options(given: list[str] | None) -> dict[str, str]:

@@ -10,7 +10,7 @@ from orchestrator.runtime.reach import SHARED
 from orchestrator.store.places import is_remote
 from workloads.errors import ExpertGateError
 
-PATHS = ("store", "data", "inputs", "output", "pictures", "weights")
+PATHS = ("store", "data", "inputs", "output", "pictures", "weights", "images")
 PASSED_ON = ("EXPERTGATE_STORE",)
 
 

@@ -17,7 +17,17 @@ from orchestrator.scratch import scratch_folder
 from orchestrator.store.records import Snapshot, Task
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert, load_weights, serialise
-from workloads.base import Data, GateData, Mapper, Plan, Trained, Weights, Workload, validation_mask
+from workloads.base import (
+    Data,
+    GateData,
+    Mapper,
+    Plan,
+    Survey,
+    Trained,
+    Weights,
+    Workload,
+    validation_mask,
+)
 from workloads.batching import in_process
 from workloads.settings import Transfer
 
@@ -46,7 +56,7 @@ class Learner:
         name: str,
         data: Data,
         options: LearnOptions,
-        size: int | None = None,
+        survey: Survey,
         replacing: Task | None = None,
     ) -> Task:
         """Of the old tasks, this reads only their gates and one expert."""
@@ -56,7 +66,7 @@ class Learner:
             self.progress(step._replace(activity=f"{name}: {step.activity}"))
 
         with scratch_folder() as folder:
-            advance = begin(progress, "extracting features", size)
+            advance = begin(progress, "extracting features", survey.samples)
             samples = self.workload.cache(
                 data, folder, advance, self.mapper or in_process(self.workload)
             )
@@ -86,7 +96,7 @@ class Learner:
             parent=parent if trained.inherited else None,
             transfer=trained.transfer,
             reason=explain(related, parent, options, threshold, plans, plan, trained),
-            notes=list(samples.notes),
+            notes=[*survey.notes, *samples.notes],
             losses=trained.losses,
             details=trained.expert.details,
         )

@@ -4,11 +4,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from orchestrator.data import ReadOptions
 from workloads.errors import ExpertGateError
-from workloads.settings import Settings
 
 
-class LearnOptions(Settings):
+class LearnOptions(ReadOptions):
     depth: int | None = Field(None, ge=0)
     """Blocks that the expert owns; by default, chosen on validation data."""
     parent: str | None = None
@@ -23,8 +23,6 @@ class LearnOptions(Settings):
     """Whether each has a GPU; by default, if the cluster has any."""
     replace: bool = False
     """Whether a task may take the place of one that has its name."""
-    columns: dict[str, str] | None = None
-    """For a table: the column that plays each role."""
     skip_unreadable: bool = False
     options: dict[str, Any] = Field(default_factory=dict)
     """The workload's own."""

@@ -55,6 +55,7 @@ WINDOW_PIXELS = 64 * 224**2
 
 class Classification(Workload):
     answer_key = "label"
+    layout_options = ("exclude", "as_class", "images")
 
     def __init__(self, settings: Json, weights: Weights) -> None:
         self.backbone = Backbone(BackboneSettings.model_validate(settings), weights)
