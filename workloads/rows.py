@@ -23,10 +23,13 @@ class Rows:
         self._header = path.with_suffix(".json")
 
     def append(self, batch: Tensor) -> None:
-        if not self._header.exists():
+        """First drops any part of a row, or of the header, that a killed writer has left."""
+        if not self._path.exists():
             dtype = str(batch.dtype).removeprefix("torch.")
             self._header.write_text(json.dumps([batch.shape[1:], dtype]))
         with self._path.open("ab") as file:
+            if torn := file.tell() % self._layout()[2]:
+                file.truncate(file.tell() - torn)
             file.write(batch.cpu().contiguous().view(torch.uint8).numpy().data)
 
     def __len__(self) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 import ray
 
 from orchestrator.runtime.nodes import errand, here, on_other_nodes
-from orchestrator.scratch import cache_bucket, cache_root, scratch_folder
+from orchestrator.scratch import cache_bucket, cache_root, naming_the_cache, scratch_folder
 from orchestrator.store.bucket import Bucket
 
 CHUNK_BYTES = 64 << 20
@@ -27,7 +27,8 @@ class Parcel:
     def opened(self) -> Iterator[Path]:
         """The folder or, on another node, a copy."""
         if here() == self.node:
-            yield self.folder
+            with naming_the_cache():
+                yield self.folder
             return
         with scratch_folder(self.folder.name) as copy:
             if self.bucket:

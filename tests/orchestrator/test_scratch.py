@@ -1,6 +1,9 @@
 import subprocess
 import sys
 
+import pytest
+
+from orchestrator import ExpertGateError
 from orchestrator.scratch import scratch_folder
 
 DIE = """
@@ -22,3 +25,10 @@ def test_a_killed_runs_data_is_removed_and_a_live_runs_is_not(tmp_path, monkeypa
             assert live.exists()
             assert not (live.parent / dead).exists()
     assert not list(live.parent.iterdir())
+
+
+def test_a_cache_that_cannot_be_made_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("EXPERTGATE_CACHE", str(tmp_path / "file" / "cache"))
+    with pytest.raises(ExpertGateError, match=r"file/cache cannot be written.*EXPERTGATE_CACHE"):
+        scratch_folder().__enter__()
