@@ -45,6 +45,8 @@ class BackboneSettings(Settings):
     prefix_tokens: int
     """Class and register tokens ahead of the patches."""
     preset: Literal["default", "paper"]
+    registers_only: bool = False
+    """Whether there are such tokens, and none is a class token."""
 
 
 def fetch_backbone(options: BackboneOptions) -> tuple[BackboneSettings, Weights]:
@@ -77,8 +79,14 @@ def fetch_backbone(options: BackboneOptions) -> tuple[BackboneSettings, Weights]
         chained=chained,
         preset=options.preset,
         prefix_tokens=getattr(model, "num_prefix_tokens", int(has_class_token)),
+        registers_only=_has_registers_only(model),
     )
     return settings, blocks.state_dict()
+
+
+def _has_registers_only(model: nn.Module) -> bool:
+    names = {name.rpartition(".")[2] for name, _ in model.named_parameters()}
+    return "reg_token" in names and "cls_token" not in names
 
 
 def _fill(model: nn.Module, options: BackboneOptions) -> None:
@@ -157,7 +165,7 @@ class Backbone:
 
     def gate_features(self, activations: list[Tensor]) -> Tensor:
         if self.settings.preset == "paper":  # the last convolution's output
-            return standardise(overall(_last_map(activations), self.settings.prefix_tokens))
+            return standardise(self._overall(_last_map(activations)))
         return join(self._views(activations))
 
     def content_width(self) -> int:
@@ -168,14 +176,18 @@ class Backbone:
 
     def branch_features(self, last: Tensor) -> Tensor:
         """What a branch's head reads, from the output of its last block."""
-        return join([view(last, self.settings.prefix_tokens) for view in (overall, centre)])
+        return join([self._overall(last), centre(last, self.settings.prefix_tokens)])
+
+    def _overall(self, activation: Tensor) -> Tensor:
+        summary = average if self.settings.registers_only else overall
+        return summary(activation, self.settings.prefix_tokens)
 
     def _views(self, activations: list[Tensor]) -> list[Tensor]:
         """Two summaries from the top, then those from three quarters and a quarter of the way."""
         prefix = self.settings.prefix_tokens
         lower = [activations[1 + quarters * len(self) // 4] for quarters in (3, 1)]
         return [
-            overall(activations[-1], prefix),
+            self._overall(activations[-1]),
             centre(_last_map(activations), prefix),
             *(standardise(average(x, prefix)) for x in lower),
         ]

@@ -88,3 +88,16 @@ def test_weights_that_cannot_be_had_are_not_replaced_by_random_ones(monkeypatch,
 def test_a_misspelt_name_gets_a_suggestion():
     with pytest.raises(ExpertGateError, match=r"such as resnet18\.a1_in1k"):
         build("resnet18.a1_in1")
+
+
+@pytest.mark.parametrize(
+    ("name", "has_class_token"),
+    [("vit_wee_patch16_reg1_gap_256", False), ("vit_small_patch14_reg4_dinov2", True)],
+)
+def test_a_register_is_not_read_as_the_class_token(tmp_path, name, has_class_token):
+    torch.save(pretrained.architecture(name, 112).state_dict(), tmp_path / "weights.pth")
+    backbone = build(name, 112, tmp_path / "weights.pth")
+    *_, last = activations = backbone.run(torch.randn(2, 3, 112, 112))
+    summary = last[:, 0] if has_class_token else last[:, backbone.settings.prefix_tokens :].mean(1)
+    for features in backbone.gate_features(activations), backbone.branch_features(last):
+        assert torch.cosine_similarity(features[:, : last.shape[2]], summary).min() > 0.9999
