@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from benchmarks.accuracy import lifelong, paper, transfer
+from benchmarks.accuracy import forgetting, lifelong, paper, transfer
 from benchmarks.accuracy.streams import image_tasks
 from benchmarks.scale import growth
 from benchmarks.scale.volume import volume as by_volume
@@ -35,6 +35,7 @@ AsJson = Annotated[bool, Option("--json")]
 class Part(StrEnum):
     DOMAINS = "domains"
     CIFAR = "cifar"
+    FORGETTING = "forgetting"
     PAPER = "paper"
     TRANSFER = "transfer"
     DEFAULT_SIZE = "default-size"
@@ -49,6 +50,7 @@ class Kind(StrEnum):
 PARTS = {
     Part.DOMAINS: lifelong.domains,
     Part.CIFAR: lifelong.cifar,
+    Part.FORGETTING: forgetting.forgetting,
     Part.PAPER: paper.paper,
     Part.TRANSFER: transfer.transfer,
     Part.DEFAULT_SIZE: lifelong.default_size,

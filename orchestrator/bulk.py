@@ -6,6 +6,7 @@ from itertools import chain
 
 from orchestrator.experts import Experts
 from orchestrator.gating.actors import GatePool
+from orchestrator.gating.routing import Candidates
 from orchestrator.prediction import Predictor
 from orchestrator.runtime.spread import spread
 from orchestrator.runtime.workers import Workers
@@ -26,7 +27,7 @@ class Bulk:
     root: Place
     version: Version
     gate_actors: int | None
-    task: str | None
+    among: Candidates
     reject: bool
 
     def stream(self, samples: Iterable[Sample], workers: Workers) -> Iterator[Json]:
@@ -38,4 +39,4 @@ class Bulk:
         return Predictor(store.snapshot(self.version.number), gates, experts)
 
     def _work(self, predictor: Predictor, batch: Sequence[Sample]) -> list[Json]:
-        return list(predictor.stream(batch, self.task, self.reject))
+        return list(predictor.stream(batch, self.among, self.reject))

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.context import Context
 from orchestrator.data import ReadOptions, name_tasks, spread
-from orchestrator.intake import learn_all
+from orchestrator.intake import Warn, learn_all
+from orchestrator.learning.consent import Confirm, decline
 from orchestrator.learning.options import LearnOptions
-from orchestrator.learning.replacement import Confirm
 from orchestrator.progress import Progress, begin, silent
 from orchestrator.runtime.reach import check_lasting
 from orchestrator.serving.settings import ServeSettings
@@ -127,15 +127,25 @@ class Ensemble:
     def learn(self, *data: Any, **options: Any) -> list[Json]:
         """Learn each as a task, in order: a path, "NAME=PATH", or {name: path or dataset}.
 
-        The options are `confirm` and the fields of LearnOptions. Gives the new tasks.
+        The options are `confirm`, `warn` and the fields of LearnOptions. Gives the new tasks.
         """
         return list(self.iter_learn(*data, **options))
 
     def iter_learn(
-        self, *data: Any, confirm: Confirm = lambda _: False, **options: Any
+        self,
+        *data: Any,
+        confirm: Confirm = decline,
+        warn: Warn = lambda task, note: None,
+        **options: Any,
     ) -> Iterator[Json]:
-        """`learn`, giving each task as it is committed. All data is checked before the first."""
-        return learn_all(self._context, name_tasks(data), LearnOptions.parse(options), confirm)
+        """`learn`, giving each task as it is committed. All data is checked before the first.
+
+        `confirm` is asked before an old task loses inputs, classes or most of its samples. `warn`
+        is given each task's name with each note on its data, before any training.
+        """
+        return learn_all(
+            self._context, name_tasks(data), LearnOptions.parse(options), confirm, warn
+        )
 
     def predict(self, *inputs: Any, **options: Any) -> list[Json]:
         """A record for each input, in order. The options are those of `iter_predict`."""
@@ -144,33 +154,42 @@ class Ensemble:
     def iter_predict(
         self,
         *inputs: Any,
-        task: str | None = None,
+        task: str | Iterable[str] | None = None,
         reject: bool = True,
         workers: int | None = None,
         gpu: bool | None = None,
         **reading: Any,
     ) -> Iterator[Json]:
-        """For more inputs than fit in memory. `task` skips the gates; `workers` share the work."""
+        """For more inputs than fit in memory. `workers` share the work.
+
+        `task` is one name or several: only their gates compete. An input can still be unknown,
+        unless `reject` is false. The other options are the fields of ReadOptions.
+        """
         context = self._context
         snapshot = context.snapshot()
         snapshot.check_not_empty()
-        if task is not None:
-            snapshot.task(task)
+        named = [task] if isinstance(task, str) else list(task or ())
+        if task is not None and not named:
+            raise ExpertGateError("The list of tasks is empty. Name some, or leave `task` out.")
+        for name in named:
+            snapshot.task(name)
+        from orchestrator.gating.routing import candidates
         from orchestrator.prediction import read_inputs
 
+        among = candidates(named)
         with ExitStack() as stack:
             kind = find_workload(context.store.manifest.workload)
             options = ReadOptions.parse(reading)
             staging = stack.enter_context(staged(kind, options, context.progress))
             samples = read_inputs(kind, spread(inputs), staging.local)
             if workers is None:
-                records = stack.enter_context(context.predictor()).stream(samples, task, reject)
+                records = stack.enter_context(context.predictor()).stream(samples, among, reject)
             else:
                 from orchestrator.bulk import Bulk
 
                 planned = stack.enter_context(context.room_for(workers, gpu))
                 stack.enter_context(context.gate_pool())
-                bulk = Bulk(self.path, snapshot.version, context.gate_actors, task, reject)
+                bulk = Bulk(self.path, snapshot.version, context.gate_actors, among, reject)
                 records = bulk.stream(samples, planned)
             advance = begin(context.progress, "predicting")
             for record in records:
@@ -210,9 +229,9 @@ class Ensemble:
         context = self._context
         given = {"store": str(self.path), "at": context.at, "gate_actors": context.gate_actors}
         settings = ServeSettings.parse(options | given)
-        from orchestrator.serving.server import claimed_port, running
+        from orchestrator.serving.server import claimed_cluster, claimed_port, running
 
-        with claimed_port(host, port) as port, context.gate_pool():
+        with claimed_port(host, port) as port, context.gate_pool(), claimed_cluster():
             begin(context.progress, "starting Ray Serve")
             with running(settings, host, port) as url:
                 yield url

@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.experts import Experts
 from orchestrator.gating.arbiter import ARBITERS
-from orchestrator.gating.routing import Gates
+from orchestrator.gating.routing import Candidates, Gates
 from orchestrator.hearing import Decision, Hearing
 from orchestrator.store.records import Snapshot
 from workloads.base import Data, Encoding, Expert, Json, Sample, Workload
@@ -25,36 +25,39 @@ class Predictor:
         self._arbiter = ARBITERS[experts.store.manifest.gates.kind](experts.store, snapshot, gates)
 
     def stream(
-        self, samples: Iterable[Sample], task: str | None = None, reject: bool = True
+        self, samples: Iterable[Sample], among: Candidates = (), reject: bool = True
     ) -> Iterator[Json]:
         """A record for each input, in order. An input that cannot be read fails alone."""
         prepared = ((sample.name, self._prepare(sample)) for sample in samples)
         for batch in batched(prepared, self.workload.window):
             sound = [item for _, item in batch if not isinstance(item, ExpertGateError)]
-            records = iter(self.predict(sound, task, reject) if sound else [])
+            records = iter(self.predict(sound, among, reject) if sound else [])
             for name, item in batch:
                 failed = isinstance(item, ExpertGateError)
                 yield {"input": name} | ({"error": str(item)} if failed else next(records))
 
     def predict(
-        self, prepared: Sequence[Any], task: str | None = None, reject: bool = True
+        self, prepared: Sequence[Any], among: Candidates = (), reject: bool = True
     ) -> list[Json]:
-        """Given a task, the gates are skipped."""
-        decisions = self.decide(self.workload.encode(prepared), task)
+        decisions = self.decide(self.workload.encode(prepared), among)
         return [self.record(decision, reject) for decision in decisions]
 
-    def decide(self, encoding: Encoding, task: str | None = None) -> list[Decision]:
-        hearing = self.route(encoding, [task] * len(encoding.features))
-        decisions: dict[int, Decision] = {}
+    def decide(self, encoding: Encoding, among: Candidates = ()) -> list[Decision]:
+        """A decision for each row, or an error if any row needs a file that cannot be read."""
+        hearing = self.route(encoding, [among] * len(encoding.features))
+        outcomes: dict[int, Decision | ExpertGateError] = dict(hearing.failures)
         for woken in hearing.shares:
-            decisions |= hearing.hear(woken, self.expert(woken))
-        return [decisions[row] for row in sorted(decisions)]
+            outcomes |= hearing.hear(woken, self.expert(woken))
+        decisions = []
+        for row in sorted(outcomes):
+            if isinstance(outcome := outcomes[row], ExpertGateError):
+                raise outcome
+            decisions.append(outcome)
+        return decisions
 
-    def route(self, encoding: Encoding, named: Sequence[str | None]) -> Hearing:
-        """Ask the gates about each row for which no task is named."""
-        unnamed = encoding.features[[task is None for task in named]]
-        scores = iter(self.gates.best(self.snapshot.version, unnamed) if len(unnamed) else [])
-        return Hearing(encoding, [task or next(scores) for task in named], self._arbiter)
+    def route(self, encoding: Encoding, among: Sequence[Candidates]) -> Hearing:
+        """Ask the gates about each row, given the tasks that compete for it."""
+        return Hearing(encoding, among, self._arbiter)
 
     def expert(self, task: str) -> Expert:
         return self._experts[self.snapshot.task(task)]
@@ -66,12 +69,12 @@ class Predictor:
             return unknown
         if error := decision.answer.get("error"):
             return {"error": f"The task {decision.task!r} cannot answer. {error}"}
-        nearest = {"task": decision.task, **decision.answer}
+        nearest = decision.as_told()
         if reject and not decision.known:
             return unknown | {"nearest": nearest}
         ranked = sorted(decision.probabilities.items(), key=lambda item: -item[1])
         gate = {task: round(chance, 4) for task, chance in ranked}
-        return {"known": True, **nearest} | ({"gate": gate} if gate else {})
+        return {"known": True, **nearest, "gate": gate}
 
     def _prepare(self, sample: Sample) -> Any:
         try:

@@ -21,8 +21,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from orchestrator.gating.shard import GateShard
 from orchestrator.learning.algorithm import Learner
+from orchestrator.learning.consent import decline
 from orchestrator.learning.loop import Loop
 from orchestrator.learning.options import LearnOptions
+from orchestrator.progress import silent
 from orchestrator.store.bucket import Bucket
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
@@ -75,16 +77,22 @@ def contents(root):
     return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
-def learn_here(root, name, data, **options):
+def agree(loss):
+    """The `confirm` of a test that means to learn a look-alike task."""
+    return True
+
+
+def learn_here(root, name, data, confirm=decline, progress=silent, **options):
     """Algorithm 1 on a freshly opened store, with the gates and the training in this process."""
     store = Store(root)
     workload = load_workload(store)
 
+    @contextmanager
     def train(folder, plans, progress):
         [plan] = plans
-        return plan, workload.train(folder, plan, Loop(progress))
+        yield plan, workload.train(folder, plan, Loop(progress))
 
-    learner = Learner(store, workload, GateShard(store.root), train)
+    learner = Learner(store, workload, GateShard(store.root), train, progress, confirm=confirm)
     given = data if isinstance(data, Data) else Data(data)
     replacing = store.snapshot().tasks.get(name) if options.get("replace") else None
     survey = workload.survey(given, lambda _: None)

@@ -95,6 +95,8 @@ class Survey:
     """Each sample that is left out, with the cause."""
     notes: Sequence[str] = ()
     """What else in the data is not used, in whole sentences for the user."""
+    fingerprint: str | None = None
+    """A digest of the samples. Without one, the files at the data's path are hashed."""
 
 
 @dataclass(frozen=True)
@@ -251,9 +253,10 @@ class Expert(Protocol):
     def answer(self, encoding: Encoding, rows: Tensor) -> list[Json]:
         """One answer for each of these rows of the batch.
 
-        Three keys have a meaning here, and none is needed. `confidence`, above 0 and up to 1, helps
-        to decide between close gates. `pictures` maps plain names to PNG files in base64. `error`
-        says why this expert cannot answer for the input.
+        Three keys have a meaning here, and none is needed. `confidence`, from 0 to 1, is the
+        chance that the answer is right if the task is. It helps to decide between close gates, and
+        users see it as `label_confidence`. `pictures` maps plain names to PNG files in base64.
+        `error` says why this expert cannot answer for the input.
         """
 
 
@@ -296,6 +299,8 @@ class Workload(Protocol):
     """The key of an answer that is null when the input is unknown."""
     window: int
     """Inputs to encode at once, given plenty. Each expert then gets its share in one call."""
+    draws: bool = True
+    """Whether any of its answers can have `pictures`."""
     layout_options: tuple[str, ...] = ()
     """Those of Data's `exclude`, `as_class` and `images` that it heeds. The others are refused."""
 
@@ -334,6 +339,13 @@ class Workload(Protocol):
 
     def prepare(self, loaded: Any) -> Any:
         """Make one input ready to batch, or raise ExpertGateError. Thread-safe."""
+
+    def decoded_size(self, content: bytes) -> int:
+        """About how many bytes `prepare` unpacks this upload to. It must be quick, and not raise.
+
+        The server decodes large uploads apart from small ones, and few at a time.
+        """
+        return 8 * len(content)
 
     def encode(self, prepared: Sequence[Any]) -> Encoding: ...
 

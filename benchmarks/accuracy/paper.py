@@ -131,7 +131,7 @@ def _ours(
 ) -> tuple[list[list[float]], list[list[float]]]:
     Ensemble.create(
         root, backbone=BACKBONE, image_size=IMAGE_SIZE, preset=preset, progress=progress
-    ).learn({task: stream[task].train for task in TASKS})
+    ).learn({task: stream[task].train for task in TASKS}, confirm=lambda _: True)
     stages = [
         Ensemble.open(root, at=len(tasks)).evaluate({task: stream[task].test for task in tasks})
         for tasks in STAGES

@@ -57,18 +57,21 @@ class Probes:
 
     def calibration(self) -> list[Row]:
         """The label's confidence is given the task, so it is judged on rightly routed inputs."""
-        routes, labels, woken = [], [], []
+        routes, labels, both, woken = [], [], [], []
         for task, data in self._stream.items():
             for encoding, truths in self._encode(data.test):
                 woken += [len(self._arbiter.rivals(few)) for few in self._best(encoding)]
                 for made, truth in zip(self._latest.decide(encoding), truths, strict=True):
                     routes.append((made.probabilities[made.task], made.task == task))
+                    right = (made.task, made.answer["label"]) == (task, truth)
+                    both.append((made.as_told()["confidence"], right))
                     if made.task == task:
                         labels.append((made.answer["confidence"], made.answer["label"] == truth))
         return [
             {
-                "gate calibration error": _calibration_error(routes),
-                "label calibration error": _calibration_error(labels),
+                "calibration error": calibration_error(both),
+                "gate calibration error": calibration_error(routes),
+                "label calibration error": calibration_error(labels),
                 "experts woken": fmean(woken),
             }
         ]
@@ -113,7 +116,7 @@ class Probes:
             yield workload.encode(list(map(workload.prepare, images))), [y for _, y in batch]
 
 
-def _calibration_error(claims: list[tuple[float, bool]]) -> float:
+def calibration_error(claims: list[tuple[float, bool]]) -> float:
     """The mean gap between confidence and accuracy, over ten equal bins."""
     confidence, right = torch.tensor(claims, dtype=torch.float64).T
     gaps = (confidence * 10).long().clamp(max=9).bincount(confidence - right)

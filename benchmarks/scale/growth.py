@@ -120,7 +120,9 @@ def _learning(real: Store, grown: Store, data: Pairs) -> Row:
     """With default settings, from Ray's start to the commit."""
 
     def learn(store: Store) -> float:
-        taken = seconds(lambda: Ensemble.open(store.root).learn({"new": data}))
+        taken = seconds(
+            lambda: Ensemble.open(store.root).learn({"new": data}, confirm=lambda _: True)
+        )
         store.remove("new")
         return taken
 

@@ -25,7 +25,7 @@ from orchestrator.cli.options import (
     StorePath,
     reading,
 )
-from orchestrator.cli.output import check_output, check_pictures, with_files, write_records
+from orchestrator.cli.output import PictureFolder, check_output, write_records
 from orchestrator.cli.status import Status
 from orchestrator.ensemble import Ensemble
 from orchestrator.serving.settings import CACHE_MB, TIMEOUT
@@ -35,7 +35,8 @@ from workloads.base import Json
 def predict(
     inputs: Annotated[list[str], Argument(help="Files, folders, zips or tables.")],
     task: Annotated[
-        str | None, Option(metavar="NAME", help="Skip the gates, and ask this task's expert.")
+        list[str] | None,
+        Option(metavar="NAME", help="Route among these tasks only. May be repeated."),
     ] = None,
     reject: Annotated[
         bool, Option(help="Call an input unknown if its best gate does not recognise it.")
@@ -62,21 +63,20 @@ def predict(
     """Route each input to an expert, and answer it."""
     if output:
         check_output(output, inputs)
-    if pictures:
-        check_pictures(pictures)
+    folder = PictureFolder(pictures) if pictures else None
     failed = False
 
     def records() -> Iterator[Json]:
         nonlocal failed
         answers = ensemble.iter_predict(
             *inputs,
-            task=task,
+            task=task or None,
             reject=reject,
             workers=workers,
             gpu=gpu,
             **reading(columns, exclude, images),
         )
-        for record in with_files(answers, pictures) if pictures else answers:
+        for record in folder.filed(answers) if folder else answers:
             failed |= "error" in record
             if "error" in record and (output or not as_json):
                 with status.paused():
@@ -87,12 +87,16 @@ def predict(
         ensemble = Ensemble.open(
             store, at=at, address=address, gate_actors=gate_actors, progress=status
         )
+        if folder:
+            folder.check_workload(ensemble.describe()["workload"])
         if output:
             write_records(records(), output)
         else:
             for record in records():
                 show = partial(display.prediction, filed=pictures is not None)
                 (display.json if as_json else show)(record)
+    if folder and not failed:
+        folder.check_written()
     raise typer.Exit(int(failed))
 
 

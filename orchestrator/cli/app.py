@@ -1,10 +1,8 @@
-"""The entry point."""
+"""The table of commands, and how their errors are shown."""
 
-import signal
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
-from types import FrameType
 from typing import Annotated
 
 import typer
@@ -21,8 +19,7 @@ app = typer.Typer(
 )
 
 
-def main() -> None:
-    signal.signal(signal.SIGTERM, _as_ctrl_c)
+def run() -> None:
     try:
         app(prog_name="expertgate")
     except ExpertGateError as error:
@@ -31,12 +28,6 @@ def main() -> None:
     except OSError as error:
         display.fail(f"{error}. Check the path, its permissions and the free space.")
         sys.exit(1)
-
-
-def _as_ctrl_c(number: int, frame: FrameType | None) -> None:
-    """Whoever handles Ctrl-C just now knows how to clean up."""
-    handler = signal.getsignal(signal.SIGINT)
-    (handler if callable(handler) else signal.default_int_handler)(number, frame)
 
 
 def _print_version(wanted: bool) -> None:

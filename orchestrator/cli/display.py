@@ -18,10 +18,10 @@ from workloads.base import Json
 
 NAMED_CLASSES = 10
 METHODS = {
-    "lwf": "Learning without Forgetting",
-    "finetune": "fine-tuning",
-    "head": "a head only",
-    "scratch": "from scratch",
+    "lwf": "tuned by Learning without Forgetting",
+    "finetune": "fine-tuned",
+    "head": "a linear classifier on the frozen backbone",
+    "scratch": "trained from scratch",
 }
 
 
@@ -46,19 +46,37 @@ def created(store: Json) -> None:
 
 
 def learned(task: Json) -> None:
-    parent = f"parent {task['parent']}" if task["parent"] else "no parent"
-    _say(f"Learned {task['name']}: {parent}, {METHODS.get(task['transfer'], task['transfer'])}.")
+    """A few lines. `tasks --json` and the report have the reasons."""
+    if task.get("unchanged"):
+        _say(f"Skipped {task['name']}: already learned from this data. --replace learns it again.")
+        return
+    _say(f"Learned {task['name']} from {task['samples']} samples.")
     if classes := task.get("classes"):
         names = ", ".join(classes[:NAMED_CLASSES] + ["..."] * (len(classes) > NAMED_CLASSES))
-        _explain(f"{task['samples']} samples in {len(classes)} classes: {names}")
-    _explain(task["reason"])
+        _explain(f"{len(classes)} classes: {names}")
+    _explain(f"Expert: {_method(task)}")
+    if interval := task.get("validation_interval"):
+        _explain(
+            "Accuracy: {:.0%} on {} held-out samples (95% interval {:.0%} to {:.0%})".format(
+                task["validation_accuracy"], task["validation_samples"], *interval
+            )
+        )
+
+
+def _method(task: Json) -> str:
+    method = METHODS.get(task["transfer"], str(task["transfer"]))
+    if depth := task.get("depth"):
+        method = f"the backbone's last {f'{depth} blocks' if depth > 1 else 'block'}, {method}"
+    return f"{method}, starting from {task['parent']}" if task["parent"] else method
+
+
+def note(task: str, text: str) -> None:
+    _tell(f"Warning: {task}: {text}")
 
 
 def warnings(task: Json) -> None:
     for fault in task.get("skipped", ()):
         _tell(f"Warning: skipped {fault}")
-    for note in task["notes"]:
-        _tell(f"Warning: {task['name']}: {note}")
     for old, share in task["takes_from"].items():
         _tell(
             f"Warning: {task['name']} is likely to take about {share:.0%} of the inputs of {old}. "
@@ -71,7 +89,8 @@ def prediction(record: Json, filed: bool = False) -> None:
     if "error" in record:
         return
     answer = record if record["known"] else record["nearest"]
-    values = [_cell(v) for k, v in answer.items() if k != "input" and isinstance(v, str | float)]
+    shown = (value for key, value in answer.items() if key not in ("input", "label_confidence"))
+    values = [_cell(value) for value in shown if isinstance(value, str | float)]
     if pictures := answer.get("pictures"):
         values += pictures.values() if filed else ["(for its pictures, add --pictures DIR)"]
     verdict = "  ".join(values)
@@ -180,8 +199,10 @@ def serving(server: Json) -> None:
 
 def health(state: Json) -> None:
     message = f"Serving version {state['version']}."
-    if state["stale"]:
-        message = f"Warning: still serving version {state['version']}. {state['problem']}"
+    if problem := state.get("problem"):
+        message = (
+            f"Warning: {'still ' * state['stale']}serving version {state['version']}. {problem}"
+        )
     _tell(message)
 
 

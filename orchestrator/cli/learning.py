@@ -134,10 +134,23 @@ def learn(
             with status.paused():
                 return yes or display.confirm(loss)
 
-        for task in ensemble.iter_learn(*data, replace=replace, confirm=confirm, **options):
+        told: set[tuple[str, str]] = set()
+
+        def warn(task: str, note: str) -> None:
+            if (task, note) not in told:
+                told.add((task, note))
+                with status.paused():
+                    display.note(task, note)
+
+        options |= {"replace": replace, "confirm": confirm, "warn": warn}
+        for task in ensemble.iter_learn(*data, **options):
             with status.paused():
                 (display.json if as_json else display.learned)(task)
-                display.warnings(task)
+            if not task.get("unchanged"):
+                for note in task["notes"]:
+                    warn(task["name"], note)
+                with status.paused():
+                    display.warnings(task)
 
 
 def submit(

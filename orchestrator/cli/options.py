@@ -32,7 +32,7 @@ Gpu = Annotated[
     bool | None, Option(help="Give each worker a GPU. Default: if the cluster has any.")
 ]
 At = Annotated[int | None, Option(min=0, metavar="N", help="Use this version of the store.")]
-Yes = Annotated[bool, Option("--yes", help="Do not ask before anything is lost.")]
+Yes = Annotated[bool, Option("--yes", help="Go on without asking, though something is lost.")]
 Columns = Annotated[
     list[str] | None,
     Option("--column", metavar="ROLE=NAME", help="A table's column, as in label=species."),

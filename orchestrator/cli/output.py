@@ -13,6 +13,7 @@ from orchestrator.runtime.reach import check_lasting
 from workloads.base import Json
 from workloads.batching import batched
 from workloads.errors import ExpertGateError
+from workloads.registry import find_workload
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -29,22 +30,38 @@ def check_output(path: Path, inputs: list[str]) -> None:
         raise ExpertGateError(f"{path} is among the inputs. Write to another file.")
 
 
-def check_pictures(folder: Path) -> None:
-    check_lasting(folder)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise ExpertGateError(f"{folder} is not an empty folder. Give a new one for the pictures.")
+class PictureFolder:
+    """Where `predict --pictures` writes. It is made when there is a first picture."""
 
+    def __init__(self, path: Path) -> None:
+        check_lasting(path)
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise ExpertGateError(
+                f"{path} is not an empty folder. Give a new one for the pictures."
+            )
+        self._path, self._written = path, False
 
-def with_files(records: Iterable[Json], folder: Path) -> Iterator[Json]:
-    """The same records, with each picture written to a file and replaced by that file's path."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for number, record in enumerate(records, 1):
-        pictures = (record.get("nearest") or record).get("pictures") or {}
-        for name, content in pictures.items():
-            stem = re.sub(r"[^\w-]", "_", f"{number}-{Path(record['input']).stem[:40]}-{name}")
-            (path := folder / f"{stem}.png").write_bytes(base64.b64decode(content))
-            pictures[name] = str(path)
-        yield record
+    def check_workload(self, name: str) -> None:
+        if not find_workload(name).draws:
+            raise ExpertGateError(f"The {name} workload draws no pictures. Leave out --pictures.")
+
+    def filed(self, records: Iterable[Json]) -> Iterator[Json]:
+        """The same records, with each picture written to a file and replaced by its path."""
+        for number, record in enumerate(records, 1):
+            pictures = (record.get("nearest") or record).get("pictures") or {}
+            for name, content in pictures.items():
+                self._path.mkdir(parents=True, exist_ok=True)
+                stem = re.sub(r"[^\w-]", "_", f"{number}-{Path(record['input']).stem[:40]}-{name}")
+                (path := self._path / f"{stem}.png").write_bytes(base64.b64decode(content))
+                pictures[name], self._written = str(path), True
+            yield record
+
+    def check_written(self) -> None:
+        if not self._written:
+            raise ExpertGateError(
+                f"None of the answers has a picture, so nothing was written to {self._path}. "
+                "Leave out --pictures."
+            )
 
 
 def write_records(records: Iterable[Json], path: Path) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from orchestrator.data import concerning
+from orchestrator.hearing import Decision
 from orchestrator.prediction import Predictor
 from orchestrator.progress import Progress, begin
 from workloads.base import Data, Encoding, Json, Outcome, Sample, Workload
@@ -24,7 +25,8 @@ class Stray(NamedTuple):
 
     name: str
     task: str
-    taken_by: str
+    taken_by: Json
+    """The task that answered it, with that answer as a user is told it."""
     picture: bytes | None
 
 
@@ -40,13 +42,13 @@ class Evaluation:
 
     def add(
         self, predictor: Predictor, task: str, encoding: Encoding, truths: Sequence[Any]
-    ) -> list[str]:
-        """Tally a batch of one task's samples, and give the task that each was sent to."""
+    ) -> list[Decision]:
+        """Tally a batch of one task's samples, and give what was decided for each."""
         decisions = predictor.decide(encoding)
         strays = [row for row, decision in enumerate(decisions) if decision.task != task]
         own = iter(predictor.expert(task).answer(encoding, torch.tensor(strays)) if strays else [])
         outcomes = []
-        for truth, (route, answer, _, known) in zip(truths, decisions, strict=True):
+        for truth, (route, answer, *_, known) in zip(truths, decisions, strict=True):
             oracle = answer if route == task else next(own)
             if "error" in oracle:
                 raise ExpertGateError(oracle["error"])
@@ -57,7 +59,7 @@ class Evaluation:
             self._rejected[task] += not known
         if len(self.examples[task]) < EXAMPLES_PER_TASK:
             self.examples[task].append(outcomes[0])
-        return [decision.task for decision in decisions]
+        return decisions
 
     def metrics(self) -> Json:
         """For each task, and at the top level their mean over the tasks that have them."""
@@ -89,10 +91,11 @@ def evaluate(predictor: Predictor, data: Mapping[str, Data], progress: Progress)
             for batch in batched(workload.tests(source, predictor.snapshot.task(task).details)):
                 prepared = [_prepare(predictor, sample) for sample in batch]
                 truths = [sample.truth for sample in batch]
-                routes = evaluation.add(predictor, task, workload.encode(prepared), truths)
-                for sample, item, route in zip(batch, prepared, routes, strict=True):
-                    if route != task and len(strays) < STRAYS_PER_TASK:
-                        strays.append(Stray(sample.name, task, route, workload.picture(item)))
+                decisions = evaluation.add(predictor, task, workload.encode(prepared), truths)
+                for sample, item, made in zip(batch, prepared, decisions, strict=True):
+                    if made.task != task and len(strays) < STRAYS_PER_TASK:
+                        picture = workload.picture(item)
+                        strays.append(Stray(sample.name, task, made.as_told(), picture))
                 advance(len(batch))
             if task not in evaluation.confusion():
                 raise ExpertGateError("There are no test samples. Add some.")

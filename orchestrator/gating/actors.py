@@ -15,6 +15,7 @@ from orchestrator.gating.holding import Holding
 from orchestrator.gating.routing import Score, gather
 from orchestrator.gating.shard import GateShard
 from orchestrator.gating.share import Share
+from orchestrator.runtime.code import code_digest
 from orchestrator.runtime.faults import raise_remote
 from orchestrator.runtime.nodes import Node, free_gpus, living, pinned
 from orchestrator.store.places import Place
@@ -29,6 +30,8 @@ RETRY_SECONDS = 0.5
 SETUP_TRIES = 10
 SHUN_SECONDS = 600
 """For so long, a node that failed to set up an environment repeats the failure without trying."""
+REQUESTS = "requests"
+"""The concurrency group of a server's calls, which must not queue behind a `learn` or a load."""
 
 _REPLACEABLE = (
     ray.exceptions.RayActorError,
@@ -44,8 +47,7 @@ class GateActor:
     """A shard as an actor. It outlives the job that made it, and ends itself once idle."""
 
     def __init__(self, root: Place, threads: int, idle_seconds: float) -> None:
-        self._root, self._threads = root, threads
-        self._shard: GateShard | None = None
+        self._threads, self._shard = threads, GateShard(root)
         self.touch()
         handle = ray.get_runtime_context().current_actor
         threading.Thread(target=self._expire, args=(handle, idle_seconds), daemon=True).start()
@@ -66,8 +68,6 @@ class GateActor:
 
     def _holding(self, version: Version, share: Share) -> Holding:
         self.touch()
-        # Not in __init__, where a store that cannot be read would look like a lost actor.
-        self._shard = self._shard or GateShard(self._root)
         holding = self._shard.holding(version, share)
         torch.set_num_threads(self._threads if holding.rough else 1)
         return holding
@@ -82,23 +82,29 @@ class GatePool:
     """A store's gates, spread over actors: by default one on each GPU node, or else each node."""
 
     def __init__(
-        self, root: Place, count: int | None = None, idle_seconds: float = IDLE_SECONDS
+        self,
+        root: Place,
+        count: int | None = None,
+        idle_seconds: float = IDLE_SECONDS,
+        serving: bool = False,
     ) -> None:
+        """A server's pool is `serving`: the actors score its inputs on a thread of their own."""
+        self._group = REQUESTS if serving else None
         self._root, self._count, self._idle_seconds = root, count, idle_seconds
         self._shunned_until: dict[str, float] = {}
         self.actors = self._find_or_start()
 
     def best(self, version: Version, features: Tensor) -> list[list[Score]]:
-        return gather(self._scatter("best", version, features.numpy()))
+        return gather(self._scatter("best", self._group, version, features.numpy()))
 
     def total_errors(
         self, version: Version, features: Tensor, also: str | None = None
     ) -> dict[str, float]:
-        shards = self._scatter("total_errors", version, features.numpy(), also)
+        shards = self._scatter("total_errors", self._group, version, features.numpy(), also)
         return {task: error for shard in shards for task, error in shard.items()}
 
     def load(self, version: Version) -> None:
-        self._scatter("load", version)
+        self._scatter("load", None, version)
 
     def rebalance(self, version: Version) -> None:
         """Keep the actors alive, and move to the nodes that there are now once they are ready."""
@@ -106,16 +112,18 @@ class GatePool:
             actor.touch.remote()
         if self._places().keys() != self.actors.keys():
             with suppress(ray.exceptions.RayError):  # the next call tries again
-                _ask(crew := self._find_or_start(), "load", version)
+                _ask(crew := self._find_or_start(), "load", None, version)
                 self.actors = crew
 
-    def _scatter(self, method: str, version: Version, *arguments: Any) -> list[Any]:
+    def _scatter(
+        self, method: str, group: str | None, version: Version, *arguments: Any
+    ) -> list[Any]:
         """Every actor's reply, or an error: nothing is decided from part of the gates."""
         deadline = time.monotonic() + TIMEOUT_SECONDS
         failed_setups = 0
         while True:
             try:
-                return _ask(self.actors, method, version, *arguments)
+                return _ask(self.actors, method, group, version, *arguments)
             except ray.exceptions.RayError as error:
                 if isinstance(error, ray.exceptions.RuntimeEnvSetupError):
                     failed_setups += 1
@@ -137,12 +145,14 @@ class GatePool:
                 self._shunned_until[node.id] = time.monotonic() + SHUN_SECONDS
 
     def _places(self) -> dict[str, Node]:
-        """Each actor's name and node. Whoever asks for as many of one store finds the same."""
+        """Each actor's name and node. The same code, asking for as many, finds the same."""
         nodes, now = living(), time.monotonic()
         # With no other node left, try them again: the failed actor may have been another job's.
         nodes = [node for node in nodes if self._shunned_until.get(node.id, 0) <= now] or nodes
         nodes = [node for node in nodes if node.gpus] or nodes
-        prefix = f"gates-{hashlib.sha256(str(self._root).encode()).hexdigest()[:16]}"
+        prefix = (
+            f"gates-{hashlib.sha256(str(self._root).encode()).hexdigest()[:16]}-{code_digest()[:8]}"
+        )
         places = {}
         for number in range(self._count or len(nodes)):
             turn, place = divmod(number, len(nodes))
@@ -152,13 +162,14 @@ class GatePool:
 
     def _find_or_start(self) -> Crew:
         places, free, crew = self._places(), free_gpus(), {}
+        remote: Any = ray.remote  # its annotations lack concurrency groups
         for name, node in places.items():
             # With no share of a GPU left, a CPU is better than a wait that may never end.
             gpus = GPU_SHARE if free.get(node.id, 0) >= GPU_SHARE else 0
             free[node.id] = free.get(node.id, 0) - gpus
             threads = min(MOST_THREADS, node.cpus // list(places.values()).count(node))
             crew[name] = (
-                ray.remote(GateActor)
+                remote(concurrency_groups={REQUESTS: 1})(GateActor)
                 .options(
                     name=name,
                     namespace=NAMESPACE,
@@ -181,9 +192,13 @@ def _lacks_environment(actor: Any) -> bool:
     return False
 
 
-def _ask(crew: Crew, method: str, version: Version, *arguments: Any) -> list[Any]:
+def _ask(
+    crew: Crew, method: str, group: str | None, version: Version, *arguments: Any
+) -> list[Any]:
     calls = [
-        getattr(actor, method).remote(version, Share(name, tuple(crew)), *arguments)
+        getattr(actor, method)
+        .options(concurrency_group=group)
+        .remote(version, Share(name, tuple(crew)), *arguments)
         for name, actor in crew.items()
     ]
     return list(ray.get(calls, timeout=TIMEOUT_SECONDS))

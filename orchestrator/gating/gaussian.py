@@ -16,6 +16,7 @@ from torch import Tensor
 
 from orchestrator.gating.stack import GateStack
 from workloads.base import VALIDATION_ONLY, GateData, Weights, validation_mask
+from workloads.errors import ExpertGateError
 from workloads.moments import whitening
 from workloads.settings import GateSettings
 
@@ -62,6 +63,11 @@ class GaussianGates(GateStack):
             order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
             rows = order[:MOST_SAMPLES]
         x, folds = data.features[rows], data.folds[rows]
+        if (count := int((~x.isnan()).any(0).sum())) > settings.rank:
+            raise ExpertGateError(
+                f"It has {count} features, and this store's Gaussian gates hold {settings.rank}. "
+                "Give fewer, or make a new store once the workload's gates have a higher `rank`."
+            )
         fitted, distances, errors = folds != VALIDATION_ONLY, *torch.empty(2, len(rows))
         for fold in folds.unique():
             own = folds == fold

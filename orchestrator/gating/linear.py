@@ -64,7 +64,7 @@ class LinearGates(GateStack):
         misses = torch.empty(len(fitted), len(settings.joints) + 1)
         form_misses = [torch.empty(len(form.rows), misses.shape[1]) for form in data.forms]
         for fold in data.folds.unique():
-            gate = _solve(data, fitted & (data.folds != fold), settings)
+            gate = solve(data, fitted & (data.folds != fold), settings)
             for rows, features in data.features.chunks(data.folds == fold):
                 held_out[rows] = LinearGates.one(gate).errors(features)[:, 0]
                 misses[rows] = _log_misses(gate, features, settings.joints)
@@ -72,7 +72,7 @@ class LinearGates(GateStack):
                 unseen = data.folds[form.rows] == fold
                 found[unseen] = _log_misses(gate, form.features[unseen], settings.joints)
 
-        gate = _solve(data, fitted, settings)
+        gate = solve(data, fitted, settings)
         stack = LinearGates.one(gate)
         seen = torch.cat([stack.errors(features) for _, features in data.features.chunks(fitted)])
         # With few samples, a gate's errors are too low on those and about as much too high on
@@ -106,7 +106,8 @@ def spread(gate: Weights, shrinkage: float) -> Tensor:
     return encoder * (shrinkage / (1 - encoder.square().sum(1, keepdim=True))).sqrt()
 
 
-def _solve(data: GateData, mask: Tensor, settings: GateSettings) -> Weights:
+def solve(data: GateData, mask: Tensor, settings: GateSettings) -> Weights:
+    """The gate of the samples that a mask selects, without what `fit` measures on folds."""
     means, covariance = moments(data.features, data.groups, mask)
     variances, directions = torch.linalg.eigh(covariance)
     variances = variances[-settings.rank :].clamp(min=0)
@@ -125,7 +126,7 @@ def _terms(gate: Weights, encoder: Tensor, dtype: torch.dtype) -> Weights:
     """The centre goes with the forms, so that the groups' pulls are small enough to round."""
     rounded, centre = {"encoder": encoder.float()}, gate["means"].mean(0)
     means, forms = gate["means"] - centre, gate["shifts"] + centre
-    mean_pulls, form_pulls = _leftover(rounded, means), _leftover(rounded, forms)
+    mean_pulls, form_pulls = leftover(rounded, means), leftover(rounded, forms)
     own = (means * mean_pulls).sum(1, keepdim=True) + (forms * form_pulls).sum(1)
     return {
         "encoders": encoder[None].clone(),  # [gates, rank, width]
@@ -137,7 +138,7 @@ def _terms(gate: Weights, encoder: Tensor, dtype: torch.dtype) -> Weights:
     }
 
 
-def _leftover(gate: Weights, rows: Tensor) -> Tensor:
+def leftover(gate: Weights, rows: Tensor) -> Tensor:
     """(I - EᵀE) r for each row r: what the autoencoder does not reconstruct."""
     return rows - rows @ gate["encoder"].T @ gate["encoder"]
 
@@ -145,9 +146,9 @@ def _leftover(gate: Weights, rows: Tensor) -> Tensor:
 def _log_misses(gate: Weights, features: Tensor, joints: Sequence[int]) -> Tensor:
     """[batch, parts]: the log of the squared distance from each part to its reconstruction."""
     means = anchors(gate)
-    pulls = _leftover(gate, means)
+    pulls = leftover(gate, means)
     nearest = ((means * pulls).sum(1) - 2 * features @ pulls.T).argmin(1)
-    misses = (_leftover(gate, features) - pulls[nearest]).square()
+    misses = (leftover(gate, features) - pulls[nearest]).square()
     totals = torch.stack([part.sum(1) for part in misses.tensor_split(tuple(joints), 1)], 1)
     return (totals + TINY).log()
 

@@ -1,14 +1,14 @@
 """What linear gates can tell about look-alike tasks from the statistics that they hold."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orchestrator.gating.linear import TINY, LinearGates, spread
+from orchestrator.gating.linear import TINY, spread
 from workloads.base import Weights
 from workloads.moments import whitening
 
@@ -20,17 +20,13 @@ RIDGE = 0.07
 GROUP_NOISE = 0.1
 """The share of the spread between groups that is added too, since inputs stray towards others."""
 AMPLE_SAMPLES = 300
-"""A gate with this many has its full say in a pooled covariance, and is fully believed."""
+"""A gate with this many has its full say in a pooled covariance."""
+ERROR_WEIGHT = 0.3
+"""What a gate's log error counts for between close rivals, beside the likeness."""
 WHOLE_TASK_WEIGHT = 0.005
 """Of a squared distance to a task's centre, beside a cosine with its nearest group."""
 TWIN_GAP = 0.25
 """Two tasks are twins if a change of form leaves less than this share of the gap between them."""
-
-DRAWS = 512
-UNMODELLED_ERROR = 0.25
-"""The share of a gate's usual error that lies outside its code, where no draw can go."""
-SHARPNESS = 8.0
-"""How fast the chance of losing an input falls with the log of the ratio of errors."""
 
 
 class Portrait(NamedTuple):
@@ -42,7 +38,6 @@ class Portrait(NamedTuple):
     """[forms, width]: the mean of its groups' means, in each form that its inputs may take."""
     apart: float
     """The share of its gap from the first task that the luck of their groups does not explain."""
-    samples: int
 
 
 class SharedMetric:
@@ -54,7 +49,7 @@ class SharedMetric:
 
     def __init__(self, gates: Sequence[Weights], errors: Sequence[float], shrinkage: float) -> None:
         """The gates come nearest first, each with its error on the first one's means."""
-        closeness = (errors[1] / torch.tensor(errors)).clamp(max=1) ** CLOSENESS_POWER
+        closeness = (errors[:2][-1] / torch.tensor(errors)).clamp(max=1) ** CLOSENESS_POWER
         says = closeness * torch.stack([gate["samples"] for gate in gates]).clamp(max=AMPLE_SAMPLES)
         says /= says.sum()
         centres = torch.stack([gate["means"].mean(0) for gate in gates])
@@ -84,7 +79,7 @@ class SharedMetric:
         directions = F.normalize((shifts[own, None] + means).flatten(0, 1), dim=1)
         luck = self._novelty * (1 / len(means) + 1 / self._groups[0])
         apart = max(0, 1 - luck / max(float(gaps[0, 0]), TINY))
-        return Portrait(directions, centres[own], apart, int(gate["samples"]))
+        return Portrait(directions, centres[own], apart)
 
     def likeness(self, features: Tensor, tasks: Sequence[Portrait]) -> Tensor:
         """[batch, tasks]: how like each task's nearest group an input is, and like the whole.
@@ -121,21 +116,3 @@ def _novelty(leverages: Tensor, groups: Sequence[int]) -> float:
     uncentred = leverages * counts / (counts - 1).clamp(min=1)
     weight = 1 + GROUP_NOISE  # the whitening holds a share of each row too
     return float((uncentred / (1 - weight * uncentred).clamp(min=TINY)).sum())
-
-
-def doubt(rivals: Iterable[Portrait]) -> float:
-    """A factor on the temperature. Means of few samples are off, and so near an input by chance."""
-    fewest = min(rival.samples for rival in rivals)
-    return math.cbrt(max(1, AMPLE_SAMPLES / fewest))
-
-
-def share_taken(old: Weights, new: Weights, shrinkage: float) -> float:
-    """About how many of an old task's inputs a new gate will reconstruct better than their own.
-
-    The inputs are gone, so stand-ins are drawn from the old gate's means and covariance.
-    """
-    directions = spread(old, shrinkage)
-    noise = torch.randn(DRAWS, len(directions), generator=torch.Generator().manual_seed(0))
-    draws = old["means"][torch.arange(DRAWS) % len(old["means"])] + noise @ directions
-    ratios = LinearGates.one(new).errors(draws) / old["usual_error"] + UNMODELLED_ERROR
-    return float((-SHARPNESS * ratios.log()).sigmoid().mean())

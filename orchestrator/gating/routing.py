@@ -8,10 +8,15 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from orchestrator.store.records import Version
+from workloads.errors import ExpertGateError
 
 BEST_FEW = 5
 UNRELATED = -999.0
 """The formula has no floor, and below this its digits say nothing."""
+MAX_CANDIDATES = 256
+
+Candidates = tuple[str, ...]
+"""The tasks whose gates compete for an input, in order of name. Empty means all."""
 
 
 class Score(NamedTuple):
@@ -34,6 +39,15 @@ class Gates(Protocol):
         self, version: Version, features: Tensor, also: str | None = None
     ) -> dict[str, float]:
         """Errors summed over the inputs, for the best few dozen gates and any one that is named."""
+
+
+def candidates(named: Iterable[str]) -> Candidates:
+    """From the tasks that a user named, in any order and with any repeats."""
+    if len(distinct := set(named)) > MAX_CANDIDATES:
+        raise ExpertGateError(
+            f"{len(distinct)} tasks are named. Name up to {MAX_CANDIDATES}, or none to use all."
+        )
+    return tuple(sorted(distinct))
 
 
 def gather(shards: Iterable[Sequence[Sequence[Score]]]) -> list[list[Score]]:

@@ -1,8 +1,9 @@
 """A share of a store's gates, in this process."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from weakref import WeakValueDictionary
 
 import safetensors.torch
@@ -29,7 +30,8 @@ class GateShard:
     """Only a cache. Each call names a version, and is answered for exactly that one."""
 
     def __init__(self, root: Place) -> None:
-        self._store = Store(root)
+        """Reads nothing yet: in an actor, a store that cannot be read would look like a crash."""
+        self._root, self._loading = root, threading.Lock()
         self._device = best_device()
         # Two, so that callers on either side of a commit do not evict each other. Whatever they
         # have in common is held once, and is neither read nor stacked again.
@@ -48,7 +50,16 @@ class GateShard:
     ) -> dict[str, float]:
         return self.holding(version, WHOLE).total_errors(features, also)
 
+    @cached_property
+    def _store(self) -> Store:
+        return Store(self._root)
+
     def _hold(self, version: Version, share: Share) -> Holding:
+        """Only loading takes the lock, so a version that is held is answered meanwhile."""
+        with self._loading:
+            return self._load(version, share)
+
+    def _load(self, version: Version, share: Share) -> Holding:
         tasks = self._snapshot(version).tasks
         mine = {name: task.gate for name, task in tasks.items() if share.includes(name)}
         kind = KINDS[self._store.manifest.gates.kind]
@@ -72,10 +83,10 @@ class GateShard:
         with suppress(ExpertGateError):
             if (snapshot := self._store.snapshot(version.number)).version == version:
                 return snapshot
-        self._store = Store(self._store.root)  # another store may have been put in its place
+        self._store = Store(self._root)  # another store may have been put in its place
         if (snapshot := self._store.snapshot(version.number)).version != version:
             raise ExpertGateError(
-                f"Version {version.number} of the store at {self._store.root} is not the one that "
+                f"Version {version.number} of the store at {self._root} is not the one that "
                 "was opened. The store was replaced while in use: open it again."
             )
         return snapshot

@@ -16,6 +16,8 @@ from workloads.settings import GateSettings
 STEPS = 1000
 BATCH = 64
 RATE = 3e-3
+SMALL_SAMPLE_ERROR = 4.0
+"""A gate that was fitted to n samples has a log error that is higher by about this over √n."""
 
 
 class SigmoidGates(GateStack):
@@ -50,6 +52,19 @@ class SigmoidGates(GateStack):
     def errors(self, features: Tensor) -> Tensor:
         x = features.to(self._tensors["encoder"]).sigmoid()
         return (_logits(self._tensors, x).sigmoid() - x).square().sum(2).sqrt().T.cpu()
+
+
+def share_taken(old: Weights, old_samples: int, new: Weights, data: GateData) -> float:
+    """About how many of an old task's inputs the new gate would win.
+
+    The new gate's lead on its own validation data is taken for the old gate's lead on the old data,
+    once the advantage of the one with more samples has changed sides.
+    """
+    gates = SigmoidGates.join([SigmoidGates.one(old), SigmoidGates.one(new)])
+    errors = [gates.errors(x) for _, x in data.features.chunks(validation_mask(data.folds))]
+    theirs, own = torch.cat(errors).log().T
+    advantage = SMALL_SAMPLE_ERROR * (old_samples**-0.5 - len(data.folds) ** -0.5)
+    return float((theirs - own <= 2 * advantage).float().mean())
 
 
 def _logits(gate: Weights, x: Tensor) -> Tensor:

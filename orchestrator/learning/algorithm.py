@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from orchestrator.gating import gaussian, rivalry
+from orchestrator.gating import forgetting, gaussian, sigmoid
 from orchestrator.gating.gate import KINDS
 from orchestrator.gating.routing import Gates, relatedness
+from orchestrator.learning.consent import Confirm, check_forgetting, decline
 from orchestrator.learning.options import LearnOptions
 from orchestrator.learning.plans import alternatives, explain
 from orchestrator.progress import Progress, Step, begin, silent
@@ -37,8 +38,11 @@ MOST_SAMPLES = 2048
 """That relatedness is measured on."""
 NOTABLE_SHARE = 0.05
 
-Train = Callable[[Path, Sequence[Plan], Progress], tuple[Plan, Trained]]
-"""Runs the workload's training on a cache folder, by the best of the plans."""
+Train = Callable[[Path, Sequence[Plan], Progress], AbstractContextManager[tuple[Plan, Trained]]]
+"""Runs the workload's training on a cache folder, by the best of the plans.
+
+The result is to be committed inside the block. If that fails, it need not be trained again.
+"""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class Learner:
     progress: Progress = silent
     mapper: Mapper | None = None
     """By default, features are extracted in this process."""
+    confirm: Confirm = decline
 
     def learn(
         self,
@@ -76,31 +81,39 @@ class Learner:
 
             # The old tasks are read all at once, since `gc` may take any of them during training.
             old = self.store.snapshot().without(name)
+            options.check(set(old.tasks))
             related = self._relatedness(old, samples, own_error, options.parent)
             relatives = dict(islice(related.items(), RELATIVES))
-            takes_from = self._takes_from(old, relatives, gate)
             parent = options.parent or next(iter(related), None)
             threshold = settings.lwf_threshold
             close = parent is not None and (threshold is None or related[parent] > threshold)
             method: Transfer = "lwf" if close else "finetune"
-
             plans = self._plans(old, parent, method, options)
-            plan, trained = self.train(folder, plans, progress)
 
-        task = Task(
-            name=name,
-            gate=self.store.put(serialise(gate)),
-            expert=self.store.put(serialise(trained.expert.weights)),
-            relatives=relatives,
-            takes_from=takes_from,
-            parent=parent if trained.inherited else None,
-            transfer=trained.transfer,
-            reason=explain(related, parent, options, threshold, plans, plan, trained),
-            notes=[*survey.notes, *samples.notes],
-            losses=trained.losses,
-            details=trained.expert.details,
-        )
-        self.store.commit(task, replacing)
+            begin(progress, "checking what older tasks would lose")
+            takes_from = self._takes_from(name, map(old.task, relatives), gate, samples)
+
+            with self.train(folder, plans, progress) as (plan, trained):
+                # Another command may have added tasks while this one trained.
+                latest = self.store.snapshot().without(name).tasks.values()
+                added = [task for task in latest if task != old.tasks.get(task.name)]
+                takes_from |= self._takes_from(name, added, gate, samples)
+
+                data_facts = {"samples": survey.samples, "fingerprint": survey.fingerprint}
+                task = Task(
+                    name=name,
+                    gate=self.store.put(serialise(gate)),
+                    expert=self.store.put(serialise(trained.expert.weights)),
+                    relatives=relatives,
+                    takes_from=takes_from,
+                    parent=parent if trained.inherited else None,
+                    transfer=trained.transfer,
+                    reason=explain(related, parent, options, threshold, plans, plan, trained),
+                    notes=[*survey.notes, *samples.notes],
+                    losses=trained.losses,
+                    details=data_facts | trained.expert.details,
+                )
+                self.store.commit(task, replacing)
         return task
 
     def _relatedness(
@@ -129,14 +142,20 @@ class Learner:
         return [default, *alternatives(default, self.workload.choices(seed), options)]
 
     def _takes_from(
-        self, old: Snapshot, relatives: Iterable[str], gate: Weights
+        self, name: str, old: Iterable[Task], gate: Weights, data: GateData
     ) -> dict[str, float]:
-        settings = self.store.manifest.gates
-        if settings.kind == "sigmoid":
-            return {}
-        linear = partial(rivalry.share_taken, shrinkage=settings.shrinkage)
-        taken = linear if settings.kind == "linear" else gaussian.share_taken
-        shares = {
-            task: taken(load_weights(self.store, old.task(task).gate), gate) for task in relatives
-        }
-        return {task: round(share, 2) for task, share in shares.items() if share >= NOTABLE_SHARE}
+        """The shares of these tasks' inputs that the gate would take. It asks if any is large."""
+        settings, tasks = self.store.manifest.gates, {task.name: task for task in old}
+        gates = {key: load_weights(self.store, task.gate) for key, task in tasks.items()}
+        if settings.kind == "linear":
+            shares = forgetting.shares_taken(gates, gate, data, settings)
+        elif settings.kind == "gaussian":
+            shares = {key: gaussian.share_taken(own, gate) for key, own in gates.items()}
+        else:
+            sizes = {
+                key: task.details.get("samples", len(data.folds)) for key, task in tasks.items()
+            }
+            shares = {key: sigmoid.share_taken(gates[key], sizes[key], gate, data) for key in gates}
+        notable = {key: round(share, 2) for key, share in shares.items() if share >= NOTABLE_SHARE}
+        check_forgetting(name, notable, self.confirm)
+        return notable

@@ -6,6 +6,7 @@ import torch
 
 from orchestrator.gating.routing import Gates
 from orchestrator.learning.algorithm import Learner
+from orchestrator.learning.consent import Confirm
 from orchestrator.learning.job import TrainJobs
 from orchestrator.learning.options import LearnOptions
 from orchestrator.progress import Progress
@@ -17,7 +18,12 @@ from workloads.base import Workload
 
 
 def learner_on_ray(
-    store: Store, workload: Workload, gates: Gates, options: LearnOptions, progress: Progress
+    store: Store,
+    workload: Workload,
+    gates: Gates,
+    options: LearnOptions,
+    progress: Progress,
+    confirm: Confirm,
 ) -> Learner:
     workers, root = plan_workers(options.workers, options.gpu, attainable()), store.root
     mapper = None
@@ -26,4 +32,4 @@ def learner_on_ray(
         from orchestrator.runtime.spread import spread
 
         mapper = partial(spread, workers, lambda: load_workload(Store(root)))
-    return Learner(store, workload, gates, TrainJobs(root, workers), progress, mapper)
+    return Learner(store, workload, gates, TrainJobs(root, workers), progress, mapper, confirm)

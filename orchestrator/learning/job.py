@@ -14,7 +14,7 @@ from ray.train.torch import TorchTrainer
 from ray.train.v2.api.exceptions import TrainingFailedError
 from ray.util.queue import Queue
 
-from orchestrator.learning.checkpoints import Checkpoint, digest_of
+from orchestrator.learning.checkpoints import Checkpoint, Uncommitted, digest_of
 from orchestrator.learning.loop import Loop
 from orchestrator.learning.parcel import Parcel, sent
 from orchestrator.learning.search import search
@@ -22,6 +22,7 @@ from orchestrator.learning.team import teamed
 from orchestrator.progress import Progress, begin, silent
 from orchestrator.runtime.nodes import here, pinned
 from orchestrator.runtime.workers import Workers
+from orchestrator.scratch import VARIABLE
 from orchestrator.store.places import Place
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
@@ -38,18 +39,34 @@ class TrainJobs:
         self._root, self._workers = root, workers
         self._steps = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": pinned(here())})
 
+    @contextmanager
     def __call__(
         self, folder: Path, plans: Sequence[Plan], progress: Progress
-    ) -> tuple[Plan, Trained]:
+    ) -> Iterator[tuple[Plan, Trained]]:
         data = digest_of(folder)
+        uncommitted = Uncommitted(self._root, data, plans)
+        if found := uncommitted.load():
+            begin(progress, "using the expert that an earlier run trained")
+        best, trained = found or self._search_and_train(folder, data, plans, progress)
+        try:
+            yield plans[best], trained
+        except BaseException:
+            uncommitted.save(best, trained)
+            raise
+        uncommitted.discard()
+        Checkpoint.of(self._root, data, plans[best]).discard()
+
+    def _search_and_train(
+        self, folder: Path, data: str, plans: Sequence[Plan], progress: Progress
+    ) -> tuple[int, Trained]:
         with sent(folder) as cache:
             best = search(self._root, cache, plans, self._workers, progress) if plans[1:] else 0
             checkpoint = Checkpoint.of(self._root, data, plans[best])
             outcome = self._train(cache, plans[best], checkpoint, progress)
-        checkpoint.discard()
         if isinstance(outcome, ExpertGateError):
+            checkpoint.discard()
             raise outcome
-        return plans[best], outcome
+        return best, outcome
 
     def _train(
         self, cache: Parcel, plan: Plan, checkpoint: Checkpoint, progress: Progress
@@ -87,7 +104,8 @@ class TrainJobs:
             cause = next(iter(getattr(error, "worker_failures", {}).values()), error)
             raise ExpertGateError(
                 f"Ray Train failed ({first_line(cause)}). The task was not added. "
-                "Check the memory and disk space that are free, and run the command again."
+                f"Check the free memory, and the space in {cache.folder.parent} ({VARIABLE}). "
+                "Then run the command again."
             ) from error
         return outcome
 

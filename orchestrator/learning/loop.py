@@ -116,7 +116,9 @@ class Loop:
             objective.load_state_dict(course.latest["weights"])
             optimizer.load_state_dict(course.latest["optimizer"])
         schedule = LambdaLR(optimizer, lambda step: one_cycle(first + step, steps))
-        model = DistributedDataParallel(objective) if self._workers > 1 else objective
+        model = objective
+        if self._workers > 1:  # some backbones keep layers that only their classifier would use
+            model = DistributedDataParallel(objective, find_unused_parameters=True)
         resumed = f", resumed after epoch {course.epoch}" if course.epoch else ""
         advance = begin(self._progress, lesson.title + resumed, steps - first)
 

@@ -3,10 +3,8 @@
 import asyncio
 import os
 import shlex
-import shutil
 import tempfile
 from collections.abc import Callable, Sequence
-from importlib import metadata, resources
 from pathlib import Path
 from unittest import mock
 
@@ -14,9 +12,8 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
 from orchestrator.runtime.cluster import hushed
+from orchestrator.runtime.code import copy_code
 from workloads.errors import ExpertGateError, first_line
-
-PACKAGES = ("orchestrator", "workloads")
 
 
 class Job:
@@ -33,7 +30,10 @@ class Job:
                 self._client = JobSubmissionClient(url)
                 self.id = self._client.submit_job(
                     entrypoint=shlex.join(["python", "-m", "orchestrator", *arguments]),
-                    runtime_env={"working_dir": _code(Path(folder)), "env_vars": environment},
+                    runtime_env={
+                        "working_dir": str(copy_code(Path(folder))),
+                        "env_vars": environment,
+                    },
                 )
             except AuthenticationError:
                 raise ExpertGateError(
@@ -71,15 +71,3 @@ class Job:
             f"Lost touch with the job ({cause}), which may still be running. "
             f"Follow it with `ray job logs --follow {self.id}`."
         )
-
-
-def _code(folder: Path) -> str:
-    """With the entry points, so that a node needs only the dependencies."""
-    for package in PACKAGES:
-        litter = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(str(resources.files(package)), folder / package, ignore=litter)
-    installed = metadata.distribution("expert-gate")
-    (info := folder / f"expert_gate-{installed.version}.dist-info").mkdir()
-    for name in ("METADATA", "entry_points.txt"):
-        (info / name).write_text(installed.read_text(name) or "", "utf-8")
-    return str(folder)

@@ -33,6 +33,7 @@ PAGE = {
     "/page.css": ("page.css", "text/css"),
 }
 PAGE_POLICY = "default-src 'self'; img-src blob: data:; base-uri 'none'; frame-ancestors 'none'"
+NAMED_FAULTS = 5
 REFUSALS = (
     "400 unreadable input, 401 wrong key, 403 wrong host name, 404 no such task, 413 too large, "
     "429 or 503 try again after Retry-After, 504 timed out."
@@ -44,10 +45,14 @@ class Error(BaseModel):
 
 
 class Health(BaseModel):
-    status: Literal["ok"]
+    status: Literal["ok", "degraded"] = Field(
+        description="Degraded if a file of the served version is damaged. What needs it fails."
+    )
     version: int = Field(description="The version being served.")
     stale: bool = Field(description="Whether the store has a later one that cannot be.")
-    problem: str | None = Field(None, description="Why not. It takes the API key to see this.")
+    problem: str | None = Field(
+        None, description="What is wrong. It takes the API key to see this."
+    )
 
 
 def build_api(
@@ -94,10 +99,16 @@ def build_api(
 
     @api.get("/healthz", response_model_exclude_none=True)
     async def healthz(request: Request) -> Health:
-        """The version being served, and whether the store has a later one that cannot be."""
-        problem = service.live.problem
-        told = None if refusal(request.headers, key) else problem
-        return Health(status="ok", version=service.live.version, stale=bool(problem), problem=told)
+        """The version being served, and whether it or a later one is damaged."""
+        live = service.live
+        stale, damage = live.problem, list(live.damage.faults.values())[:NAMED_FAULTS]
+        problem = " ".join(filter(None, [stale, *damage])) or None
+        return Health(
+            status="degraded" if damage else "ok",
+            version=live.version,
+            stale=bool(stale),
+            problem=None if refusal(request.headers, key) else problem,
+        )
 
     api.include_router(inference.health_routes(service))
     for path, (name, kind) in PAGE.items():

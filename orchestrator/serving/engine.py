@@ -2,17 +2,20 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.experts import Experts
+from orchestrator.gating.routing import Candidates
 from orchestrator.hearing import Decision, Hearing
 from orchestrator.prediction import Predictor
+from orchestrator.serving.decoders import Decoders
 from orchestrator.serving.metrics import Tally
-from workloads.base import Data, Expert
+from workloads.base import Expert
 from workloads.batching import BATCH_SIZE
+from workloads.errors import ExpertGateError
 
 T = TypeVar("T")
 
@@ -23,7 +26,7 @@ LOADERS = 4
 class _Job(NamedTuple):
     predictor: Predictor
     prepared: Any
-    task: str | None
+    among: Candidates
     decision: "asyncio.Future[Decision]"
 
 
@@ -33,7 +36,7 @@ class Engine:
     def __init__(self, experts: Experts, tally: Tally, cores: int, lanes: int = 1) -> None:
         self._experts, self._tally, self._lanes = experts, tally, lanes
         self._waiting: asyncio.Queue[_Job] = asyncio.Queue()
-        self._decoders = ThreadPoolExecutor(cores, "decoder")
+        self.prepare = Decoders(experts.workload, tally, cores).prepare
         self._model = ThreadPoolExecutor(lanes, "model")
         self._loaders = ThreadPoolExecutor(LOADERS, "loader")
         self._loading = asyncio.Semaphore(LOADERS)
@@ -47,16 +50,8 @@ class Engine:
             for lane in lanes:
                 lane.cancel()
 
-    async def prepare(self, content: bytes) -> Any:
-        def decode() -> Any:
-            workload = self._experts.workload
-            with self._tally.timing("decode"):
-                return workload.prepare(next(workload.inputs(Data(content))).load())
-
-        return await _on(self._decoders, decode)
-
-    async def decide(self, predictor: Predictor, prepared: Any, task: str | None) -> Decision:
-        job = _Job(predictor, prepared, task, asyncio.get_running_loop().create_future())
+    async def decide(self, predictor: Predictor, prepared: Any, among: Candidates) -> Decision:
+        job = _Job(predictor, prepared, among, asyncio.get_running_loop().create_future())
         self._waiting.put_nowait(job)
         return await job.decision
 
@@ -87,7 +82,8 @@ class Engine:
         with tally.timing("backbone"):
             encoding = predictor.workload.encode([job.prepared for job in jobs])
         with tally.timing("gates"):
-            hearing = predictor.route(encoding, [job.task for job in jobs])
+            hearing = predictor.route(encoding, [job.among for job in jobs])
+        _deliver(jobs, hearing.failures)
         for task in hearing.shares:
             expert = self._experts.held(predictor.snapshot.task(task))
             tally.note("expert_cache_misses" if expert is None else "expert_cache_hits")
@@ -105,15 +101,24 @@ class Engine:
 
     def _hear(self, jobs: Sequence[_Job], hearing: Hearing, task: str, expert: Expert) -> None:
         with self._tally.timing("experts"):
-            decisions = hearing.hear(task, expert)
-        for row, decision in decisions.items():
-            future = jobs[row].decision
-            future.get_loop().call_soon_threadsafe(_deliver, future, decision)
+            outcomes = hearing.hear(task, expert)
+        _deliver(jobs, outcomes)
 
 
-def _deliver(future: "asyncio.Future[Decision]", decision: Decision) -> None:
-    if not future.done():
-        future.set_result(decision)
+def _deliver(jobs: Sequence[_Job], outcomes: Mapping[int, Decision | ExpertGateError]) -> None:
+    """Hand each row's outcome to its caller, from any thread."""
+    for row, outcome in outcomes.items():
+        future = jobs[row].decision
+        future.get_loop().call_soon_threadsafe(_settle, future, outcome)
+
+
+def _settle(future: "asyncio.Future[Decision]", outcome: Decision | Exception) -> None:
+    if future.done():
+        return
+    if isinstance(outcome, Exception):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)
 
 
 @contextmanager
@@ -123,8 +128,7 @@ def _failing(jobs: Iterable[_Job]) -> Iterator[None]:
         yield
     except Exception as error:
         for job in jobs:
-            if not job.decision.done():
-                job.decision.set_exception(error)
+            _settle(job.decision, error)
 
 
 async def _on(threads: Executor, function: Callable[..., T], *arguments: Any) -> T:

@@ -132,11 +132,15 @@ def _outputs(predictor: Predictor, records: Sequence[Json]) -> dict[str, Tensor]
     def texts(key: str) -> Tensor:
         return Tensor("BYTES", [_text(record.get(key)) for record in records])
 
+    def numbers(key: str) -> Tensor:
+        return Tensor("FP32", [record.get(key, 0.0) for record in records])
+
     return {
         "known": Tensor("BOOL", [record.get("known", False) for record in records]),
         "task": texts("task"),
         predictor.workload.answer_key: texts(predictor.workload.answer_key),
-        "confidence": Tensor("FP32", [record.get("confidence", 0.0) for record in records]),
+        "confidence": numbers("confidence"),
+        "label_confidence": numbers("label_confidence"),
         "error": texts("error"),
         "record": Tensor("BYTES", list(map(_text, records))),
     }

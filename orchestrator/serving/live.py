@@ -5,6 +5,7 @@ import logging
 from orchestrator.experts import Experts
 from orchestrator.gating.routing import Gates
 from orchestrator.prediction import Predictor
+from orchestrator.serving.damage import DamageMonitor
 from orchestrator.store.records import Snapshot
 from workloads.errors import ExpertGateError, first_line
 
@@ -16,6 +17,7 @@ class Live:
 
     def __init__(self, snapshot: Snapshot, gates: Gates, experts: Experts) -> None:
         self._gates, self._experts = gates, experts
+        self.damage = DamageMonitor(experts.store)
         self._adopt(snapshot)
         self.problem: str | None = None
         """Why the store's latest version is not the one being served."""

@@ -38,6 +38,7 @@ TOTALS: dict[str, tuple[Any, str, list[str]]] = {
 STATES = {
     "version": "The version of the store that a replica serves.",
     "stale": "1 if the store has a later version that the replica cannot serve.",
+    "damaged_files": "Files of the version that a replica serves which it has found damaged.",
     "expert_cache_bytes": "The size of the experts that a replica holds.",
 }
 

@@ -35,10 +35,11 @@ class Record(BaseModel):
     known: bool = Field(False, description="Whether a gate recognises the input.")
     task: str | None = Field(None, description="Null if the input is unknown.")
     label: str | None = Field(None, description="A classifier's answer; null if unknown.")
-    confidence: float | None = Field(None, description="In the answer, given the task.")
+    confidence: float | None = Field(None, description="The chance that task and label are right.")
+    label_confidence: float | None = Field(None, description="In the label, given the task.")
     gate: dict[str, float] = Field({}, description="The probabilities of the best five gates.")
     nearest: Json | None = Field(None, description="The answer that an unknown input would get.")
-    error: str | None = Field(None, description="Why the input could not be read.")
+    error: str | None = Field(None, description="Why the input could not be answered.")
 
 
 class Task(BaseModel):

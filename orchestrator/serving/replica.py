@@ -52,7 +52,7 @@ class Replica:
         torch.set_num_threads(cores // lanes)
 
         store, tally = Store(settings.store), Tally()
-        self._gates = GatePool(store.root, settings.gate_actors)
+        self._gates = GatePool(store.root, settings.gate_actors, serving=True)
         on_load = partial(tally.note, "expert_load_seconds")
         self._experts = Experts(store, load_workload(store), settings.cache_mb << 20, on_load)
         # A replica that joins starts where the others are: the latest version may be damaged.
@@ -67,6 +67,7 @@ class Replica:
             self._live.refresh()
             _repeat(self._follow)
         _repeat(self._post)
+        _repeat(lambda: self._live.damage.check(self._live.predictor.snapshot))
         _repeat(lambda: self._gates.rebalance(self._live.predictor.snapshot.version), NODE_SECONDS)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -81,6 +82,7 @@ class Replica:
         state = {
             "version": self._live.version,
             "stale": self._live.problem is not None,
+            "damaged_files": len(self._live.damage.faults),
             "expert_cache_bytes": self._experts.held_bytes,
         }
         with self._posting:

@@ -2,11 +2,14 @@
 
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
+import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
+from orchestrator.gating.actors import NAMESPACE
 from orchestrator.runtime.addresses import family
 from orchestrator.runtime.nodes import attainable
 from orchestrator.serving.app import application
@@ -22,33 +25,59 @@ GRACE_SECONDS = 5
 def claimed_port(host: str, port: int) -> Iterator[int]:
     """Check that it is safe and possible to listen here. Port 0 picks a free one.
 
-    The port stays bound, so that none of Ray's many sockets is given it before Serve shares it.
+    The port stays bound, so that neither another `serve` nor one of Ray's many sockets is given it.
+    Only Serve, which asks for SO_REUSEPORT, can share it.
     """
     check_exposure(host, api_key())
+    with ExitStack() as stack:
+        try:
+            holder = stack.enter_context(socket.socket(family(host)))
+            # Of two commands, only one can listen. It hands the port on without letting go.
+            with socket.create_server((host, port), family=family(host)) as claim:
+                claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+                # Needed to bind past a closed server's connections, but it would let others bind.
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                holder.bind(claim.getsockname())
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        except OSError as error:
+            raise ExpertGateError(
+                f"Cannot listen on {host}:{port} ({first_line(error)}). "
+                "Choose another --port or --host."
+            ) from None
+        yield holder.getsockname()[1]
+
+
+@contextmanager
+def claimed_cluster() -> Iterator[None]:
+    """Serve has one address for each cluster, and one application at each route.
+
+    Its status shows a server only once that is up, so a named actor marks one that is starting.
+    """
+    in_use = ExpertGateError(
+        "Ray Serve is already running on this cluster, at an address of its own. "
+        "Stop it with `serve shutdown`, or add the ensemble to its config file."
+    )
+
+    class Claim:
+        """Holds the name, and ends with this command. Being local, it needs nothing imported."""
+
+    claim: Any = ray.remote(Claim)
     try:
-        with socket.create_server((host, port), family=family(host)) as trial:
-            address = trial.getsockname()
-    except OSError as error:
-        raise ExpertGateError(
-            f"Cannot listen on {host}:{port} ({first_line(error)}). "
-            "Choose another --port or --host."
-        ) from None
-    with socket.socket(family(host)) as holder:
-        for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
-            holder.setsockopt(socket.SOL_SOCKET, option, 1)
-        holder.bind(address)
-        yield address[1]
+        actor = claim.options(name="serve", namespace=NAMESPACE, num_cpus=0).remote()
+    except ValueError:
+        raise in_use from None
+    try:
+        if (status := serve.status()).applications or status.proxies:
+            raise in_use
+        yield
+    finally:
+        ray.kill(actor)
 
 
 @contextmanager
 def running(settings: ServeSettings, host: str, port: int) -> Iterator[str]:
     """Gives the server's URL once it answers."""
-    # Serve has one address for each cluster, and one application at each route.
-    if (status := serve.status()).applications or status.proxies:
-        raise ExpertGateError(
-            "Ray Serve is already running on this cluster, at an address of its own. "
-            "Stop it with `serve shutdown`, or add the ensemble to its config file."
-        )
     alone = len(nodes := attainable()) == 1 and size(settings, nodes).most == 1
     ensemble = application(settings, (host, port) if alone else None)
     # Replicas time their own requests. This is for those that no replica takes.

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fastapi import HTTPException, Request
 from pydantic import Field
 
+from orchestrator.gating.routing import Candidates, candidates
 from orchestrator.prediction import Predictor
 from orchestrator.serving.engine import Engine
 from orchestrator.serving.limits import Capacity, check_inputs, metered
@@ -15,11 +16,11 @@ from orchestrator.serving.live import Live
 from orchestrator.serving.metrics import Tally
 from workloads.base import Json
 from workloads.errors import ExpertGateError
-from workloads.settings import Settings
+from workloads.settings import Names, Settings
 
 
 class Options(Settings):
-    task: str | None = Field(None, description="Skip the gates, and ask this task's expert.")
+    task: Names = Field((), description="Route among these tasks only. It may be repeated.")
     reject: bool = Field(True, description="Call an input unknown if no gate recognises it.")
 
 
@@ -52,21 +53,27 @@ class Service:
                     inputs, options = await read(metered(request, claim))
                     check_inputs(len(inputs))
                     claim("inputs", len(inputs))
-                    _check_task(predictor, options.task)
-                    records = await asyncio.gather(
-                        *(self._record(predictor, content, options) for _, content in inputs)
+                    among, reject = _candidates(predictor, options.task), options.reject
+                    outcomes = await asyncio.gather(
+                        *(self._record(predictor, content, among, reject) for _, content in inputs)
                     )
         except TimeoutError:
             raise HTTPException(
                 504, f"The request took more than {self.timeout:g} s. Send less, or try again."
             ) from None
+        if isinstance(outcomes[0], Exception) and all(isinstance(o, Exception) for o in outcomes):
+            raise outcomes[0]
+        records = [{"error": str(own)} if isinstance(own, Exception) else own for own in outcomes]
         version = predictor.snapshot.version.number
         return [
             {"input": name, **record, "version": version}
             for (name, _), record in zip(inputs, records, strict=True)
         ]
 
-    async def _record(self, predictor: Predictor, content: bytes, options: Options) -> Json:
+    async def _record(
+        self, predictor: Predictor, content: bytes, among: Candidates, reject: bool
+    ) -> Json | ExpertGateError:
+        """Gives an error if the server is at fault, and a record with one if the input is."""
         try:
             prepared = await self.engine.prepare(content)
         except ExpertGateError as error:
@@ -74,16 +81,25 @@ class Service:
             return {"error": str(error)}
         decision = None
         if predictor.snapshot.tasks:
-            decision = await self.engine.decide(predictor, prepared, options.task)
+            try:
+                decision = await self.engine.decide(predictor, prepared, among)
+            except ExpertGateError as error:
+                self.live.damage.report(error)
+                return error
         # The gates' verdict counts, whether or not the caller wants to hear it.
         self.tally.note("inputs", outcome="known" if decision and decision.known else "unknown")
-        if (record := predictor.record(decision, options.reject)).get("known"):
+        if (record := predictor.record(decision, reject)).get("known"):
             self.tally.note("routes", task=record["task"])
         return record
 
 
-def _check_task(predictor: Predictor, task: str | None) -> None:
-    if task is not None and task not in predictor.snapshot.tasks:
-        raise HTTPException(
-            404, f"The ensemble has no task named {task!r}. GET /tasks lists those that it has."
-        )
+def _candidates(predictor: Predictor, named: Sequence[str]) -> Candidates:
+    for task in named:
+        if task not in predictor.snapshot.tasks:
+            raise HTTPException(
+                404, f"The ensemble has no task named {task!r}. GET /tasks lists those that it has."
+            )
+    try:
+        return candidates(named)
+    except ExpertGateError as error:
+        raise HTTPException(400, str(error)) from None

@@ -66,6 +66,7 @@ class Store:
             gates=gates,
         )
         if not Log.begin(files, manifest):
+            files.delete(file_key(manifest.weights))  # another command has made the store
             cls.check_vacant(location)
         return cls(location)
 

@@ -1,11 +1,12 @@
 import random
+from statistics import fmean
 
 import pytest
 import torch
 from PIL import Image
 
 from orchestrator import Ensemble, ExpertGateError
-from tests.support import encoded, glyphs, learn_here, shapes, stripes
+from tests.support import agree, encoded, file_of, glyphs, learn_here, shapes, stripes
 from workloads.classification.backbone import Backbone
 from workloads.classification.expert import Classifier
 
@@ -40,7 +41,7 @@ def test_a_batch_passes_through_the_backbone_once(ensemble, mixed, monkeypatch):
 
 
 def test_a_clear_input_wakes_one_expert_and_a_contested_one_its_rivals(learned_copy, monkeypatch):
-    learn_here(learned_copy, "twin", shapes(30, seed=3), depth=0)
+    learn_here(learned_copy, "twin", shapes(30, seed=3), agree, depth=0)
     woken, answer = [], Classifier.answer
     monkeypatch.setattr(
         Classifier, "answer", lambda self, *a: woken.append(self) or answer(self, *a)
@@ -76,10 +77,46 @@ def test_a_drawing_is_still_known_in_grey_or_as_a_jpeg(ensemble, change):
     assert metrics["rejected"] <= 0.25
 
 
-def test_naming_the_task_skips_the_gates(ensemble):
-    [answer] = ensemble.predict(shapes(1)[0][0], task="digits")
-    assert answer["task"] == "digits"
-    assert answer["label"] in "017"
+def test_a_named_task_still_calls_a_foreign_input_unknown(ensemble):
+    foreign, own = ensemble.predict(shapes(1)[0][0], glyphs("7", 1)[0][0], task="digits")
+    assert (foreign["known"], foreign["nearest"]["task"]) == (False, "digits")
+    assert (own["label"], own["confidence"]) == ("7", own["label_confidence"])
+    [forced] = ensemble.predict(shapes(1)[0][0], task="digits", reject=False)
+    assert (forced["known"], forced["task"], forced["gate"]) == (True, "digits", {"digits": 1})
+
+
+def test_only_the_named_tasks_compete_and_no_other_is_read(learned_copy):
+    twin = learn_here(learned_copy, "twin", shapes(30, seed=3), agree, depth=0)
+    file_of(learned_copy, twin, "gate").write_bytes(b"damaged")
+    ensemble, named = Ensemble.open(learned_copy), ["stripes", "shapes", "stripes"]
+    records = ensemble.predict(shapes(5, 4) + stripes(1), task=named, reject=False)
+    assert [record["task"] for record in records] == ["shapes"] * 10 + ["stripes"] * 3
+    assert {task for record in records for task in record["gate"]} == set(named)
+    with pytest.raises(ExpertGateError, match="list of tasks is empty"):
+        ensemble.predict(shapes(1), task=[])
+
+
+@pytest.mark.parametrize("named", [None, ["shapes", "twin"]])
+def test_confidence_includes_the_doubt_about_the_task(learned_copy, named):
+    learn_here(learned_copy, "twin", shapes(30, seed=3), agree, depth=0)
+    ensemble = Ensemble.open(learned_copy)
+    contested = ensemble.predict(shapes(50, seed=4), task=named, reject=False)
+    assert sum(record["task"] == "twin" for record in contested) > 25
+    assert fmean(record["label_confidence"] for record in contested) > 0.85
+    assert fmean(record["confidence"] for record in contested) == pytest.approx(0.5, abs=0.1)
+    assert max(record["confidence"] for record in contested) < 0.9
+    [clear] = ensemble.predict(stripes(1)[0][0])
+    assert clear["confidence"] == pytest.approx(clear["label_confidence"], abs=0.01)
+
+
+def test_an_expert_with_no_confidence_at_all_still_answers(learned_copy, monkeypatch):
+    learn_here(learned_copy, "twin", shapes(30, seed=3), agree, depth=0)
+    answer = Classifier.answer
+    monkeypatch.setattr(
+        Classifier, "answer", lambda *given: [own | {"confidence": 0} for own in answer(*given)]
+    )
+    records = Ensemble.open(learned_copy).predict(shapes(1, seed=4), reject=False)
+    assert [(r["label"], r["confidence"]) for r in records] == [("triangle", 0), ("circle", 0)]
 
 
 def test_a_bad_input_fails_alone_and_keeps_its_place(ensemble, tmp_path):
@@ -105,7 +142,7 @@ def test_an_old_version_knows_only_its_own_tasks(learned):
 def test_metrics_count_task_and_label_and_average_over_tasks(ensemble):
     (triangle, _), (circle, _) = shapes(1)
     stray = stripes(1)[0][0]
-    [guess] = ensemble.predict(stray, task="shapes")
+    [guess] = ensemble.predict(stray, task="shapes", reject=False)
     pairs = [(triangle, "triangle"), (circle, "circle"), (circle, "triangle")]
     metrics = ensemble.evaluate(
         {"shapes": [*pairs, (stray, guess["label"])], "stripes": stripes(1)}

@@ -43,6 +43,10 @@ def test_a_browser_shows_every_part_and_names_stay_text(report, tmp_path):
     assert "shapes 75 25" in words(section(page, "confusion"))
     assert section(page, "relatedness").count("--heat") == 1 + 2 + 3
     assert words(section(page, "misrouted")).count("shapes → stripes") == 4
+    [stray] = Ensemble.open(report.with_name("store")).predict(stripes(2, 1)[0][0], reject=False)
+    shown = re.search(r"stripes 0, confidence ([\d.]+)", words(section(page, "misrouted")))
+    assert float(shown[1]) == pytest.approx(stray["confidence"], abs=0.03)
+    assert "held-out images" in words(section(page, "parents"))
     assert {source[:22] for source in re.findall('<img [^>]*?src="([^"]*)"', page)} == {
         "data:image/png;base64,"
     }

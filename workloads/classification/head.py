@@ -14,6 +14,7 @@ from workloads.rows import Rows
 PENALTIES = (0.3, 0.03, 0.003, 0.0003)
 RIDGE = 0.5
 """Directions in which a class varies by more than this are scaled down before the fit."""
+Z_95 = 1.96
 TEMPERATURES = torch.logspace(-1.5, 1, 61)
 
 
@@ -26,6 +27,19 @@ class Verdict:
     temperature: float
     accuracy: float
     log_loss: float
+    samples: float
+    """The effective sample size: fewer than there are, if the classes are uneven."""
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Wilson's 95% confidence interval for the accuracy."""
+        p, prior = self.accuracy, Z_95**2 / self.samples
+        half = math.sqrt(prior * p * (1 - p) + prior**2 / 4)
+        low, high = (round((p + prior / 2 + side) / (1 + prior), 4) for side in (-half, half))
+        return max(0, low), min(1, high)
+
+    def __str__(self) -> str:
+        return "{:.1%} (95% interval {:.0%} to {:.0%})".format(self.accuracy, *self.interval)
 
     @property
     def score(self) -> float:
@@ -105,7 +119,8 @@ def judge(logits: Tensor, cache: TaskCache) -> Verdict:
     )
     temperature = float(TEMPERATURES[losses.argmin()])
     accuracy = round(float(weights @ (logits.argmax(1) == labels).float()), 4)
-    return Verdict(logits / temperature, temperature, accuracy, float(losses.min()))
+    samples = 1 / float(weights.square().sum())
+    return Verdict(logits / temperature, temperature, accuracy, float(losses.min()), samples)
 
 
 @torch.no_grad()

@@ -44,7 +44,7 @@ class Training:
         self._plain = probe(cache.gate_features, cache)
         self._story = [
             f"On {int(cache.validation.sum())} held-out images, a head on the frozen backbone "
-            f"scores {self._plain.verdict.accuracy:.1%}"
+            f"scores {self._plain.verdict}"
         ]
 
     def run(self) -> Trained:
@@ -94,7 +94,7 @@ class Training:
         share = min(blends, key=lambda share: blends[share].log_loss)
         self._story.append(
             f"With {depth} of {len(backbone)} blocks tuned from {origin}, "
-            f"the expert scores {blends[share].accuracy:.1%}"
+            f"the expert scores {blends[share]}"
         )
         return Candidate(blends[share], branch, share, parent is not None, losses)
 
@@ -137,4 +137,9 @@ class Training:
         says = [share / verdict.temperature for share in (1 - best.share, best.share)]
         sure = 1 if self._backbone.settings.preset == "paper" else SURE
         expert = Classifier(cache.classes, head, best.branch, says, sure)
-        return expert.save(samples=len(cache.labels), validation_accuracy=verdict.accuracy)
+        return expert.save(
+            samples=len(cache.labels),
+            validation_accuracy=verdict.accuracy,
+            validation_interval=list(verdict.interval),
+            validation_samples=int(cache.validation.sum()),
+        )

@@ -45,7 +45,7 @@ from workloads.classification.forms import OtherForms
 from workloads.classification.survey import survey, training_samples
 from workloads.classification.training import Training
 from workloads.errors import ExpertGateError
-from workloads.reading.images import to_pixels, to_png
+from workloads.reading.images import decoded_size, to_pixels, to_png
 from workloads.settings import PAPER_GATES, GateSettings
 
 MAX_WINDOW = 256
@@ -55,6 +55,7 @@ WINDOW_PIXELS = 64 * 224**2
 
 class Classification(Workload):
     answer_key = "label"
+    draws = False
     layout_options = ("exclude", "as_class", "images")
 
     def __init__(self, settings: Json, weights: Weights) -> None:
@@ -67,7 +68,7 @@ class Classification(Workload):
         gates = PAPER_GATES
         if settings.preset != "paper":
             gates = GateSettings(joints=(Backbone(settings, weights).content_width(),))
-        return Foundation(settings.model_dump(mode="json"), weights, gates)
+        return Foundation(settings.model_dump(mode="json", exclude_defaults=True), weights, gates)
 
     @staticmethod
     def demo(folder: Path) -> Demo:
@@ -115,6 +116,9 @@ class Classification(Workload):
 
     def prepare(self, loaded: Any) -> Tensor:
         return to_pixels(loaded, self.backbone.settings.image_size)
+
+    def decoded_size(self, content: bytes) -> int:
+        return decoded_size(content, self.backbone.settings.image_size)
 
     def encode(self, prepared: Sequence[Tensor]) -> Encoding:
         """The state holds, for each image, its activations at every joint."""

@@ -32,12 +32,12 @@ from workloads.factors.expert import Controls
 from workloads.factors.logs import TRUE_FACTOR, read_queries, read_transitions
 from workloads.factors.queries import Query, to_query
 from workloads.factors.scores import mutual_information_gap, worst_correlation
-from workloads.factors.states import MAX_VALUES, gate_features
+from workloads.factors.states import MAX_SIDE, MAX_VALUES, gate_features
 from workloads.factors.training import FactorOptions, train
 from workloads.factors.worlds import write_demo
 from workloads.pictures import pixels_of, png, to_bytes
 from workloads.reading.files import files_of
-from workloads.reading.images import is_image
+from workloads.reading.images import decoded_size, is_image
 from workloads.reading.objects import is_json
 from workloads.reading.tables import is_table
 from workloads.settings import GateSettings
@@ -84,6 +84,9 @@ class Factors(Standalone):
 
     def prepare(self, loaded: Any) -> Query:
         return to_query(loaded)
+
+    def decoded_size(self, content: bytes) -> int:
+        return decoded_size(content, MAX_SIDE) or super().decoded_size(content)
 
     def encode(self, prepared: Sequence[Query]) -> Encoding:
         return Encoding(torch.stack([gate_features(query.state) for query in prepared]), prepared)

@@ -3,13 +3,16 @@
 import io
 import struct
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 import pillow_heif
 import torch
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.BmpImagePlugin import BmpImageFile
 from torch import Tensor
 
 from workloads.errors import ExpertGateError, first_line
@@ -42,6 +45,8 @@ Source = Path | bytes | Image.Image
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", ".*EXIF", UserWarning)
 pillow_heif.register_heif_opener(thumbnails=False)
+# glibc keeps freed blocks of up to 32 MiB for the thread that used them, and returns larger ones.
+Image.core.set_block_size(64 << 20)  # type: ignore[attr-defined]
 
 
 def is_image(path: Path) -> bool:
@@ -93,14 +98,38 @@ def to_png(pixels: Tensor, side: int = 112) -> bytes:
     return file.getvalue()
 
 
+def decoded_size(content: bytes, size: int) -> int:
+    """The bytes that decoding it for this size takes, from its header. 0 if it will be refused."""
+    try:
+        with _opened(content, size) as image:
+            if image.info.get("progressive"):  # its coefficients are all held, at full size
+                image = Image.open(io.BytesIO(content), formats=FORMATS)
+            return max(len(content), 4 * image.width * image.height)
+    except ExpertGateError:
+        return 0
+
+
 def _decode(source: Source, size: int) -> Image.Image:
+    with _opened(source, size) as image:
+        if image is source:
+            return _rgb(ImageOps.exif_transpose(image))
+        if isinstance(image, BmpImageFile):
+            image = _with_alpha(image)
+        ImageOps.exif_transpose(image, in_place=True)
+        return _rgb(image)
+
+
+@contextmanager
+def _opened(source: Source, size: int) -> Iterator[Image.Image]:
+    """The image, not yet decoded. Whatever is wrong with it in the block becomes a message."""
     try:
         if isinstance(source, Image.Image):
-            return _upright(_checked(source))
+            yield _checked(source)
+            return
         file = io.BytesIO(source) if isinstance(source, bytes) else source
         with Image.open(file, formats=FORMATS) as image:
             _checked(image).draft(None, (GAP * size, GAP * size))  # only a JPEG heeds it
-            return _upright(_with_alpha(image) if image.format == "BMP" else image)
+            yield image
     except Image.DecompressionBombError:
         raise ExpertGateError(TOO_LARGE) from None
     except UnidentifiedImageError:
@@ -124,7 +153,7 @@ def _checked(image: Image.Image) -> Image.Image:
     return image
 
 
-def _with_alpha(bitmap: ImageFile.ImageFile) -> Image.Image:
+def _with_alpha(bitmap: BmpImageFile) -> Image.Image:
     """Pillow drops a plain BMP's fourth byte. It is alpha, unless it is zero throughout."""
     [tile] = bitmap.tile
     if bitmap.fp and tile.args and tile.args[0] == "BGRX" and not bitmap.info["compression"]:
@@ -136,17 +165,14 @@ def _with_alpha(bitmap: ImageFile.ImageFile) -> Image.Image:
     return bitmap
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    return _rgb(ImageOps.exif_transpose(image))
-
-
 def _rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         image = _eight_bit(image)
     if image.has_transparency_data:
-        on_white = _on_ground(image := image.convert("RGBA"), "white")
-        darkest = np.asarray(on_white.convert("L")).min()
-        return on_white if darkest <= PALE else _on_ground(image, "black")
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+        on_white = _on_ground(image, "white")
+        is_visible = any(on_white.convert("L").histogram()[: PALE + 1])
+        return on_white if is_visible else _on_ground(image, "black")
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

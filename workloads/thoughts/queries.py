@@ -54,13 +54,13 @@ def to_query(given: Any) -> Query:
             raise ExpertGateError("The query is over 1 MiB. Send only the last two rows.")
         content = given.read_bytes() if isinstance(given, Path) else given
         if not opens_an_object(content):
-            return _ending(list(read_log(content, {}))[-1])
+            return _only_ending(content)
         given = parse_json(content, FORM)
     match given:
         case {"rows": [_, _, *_] as rows, **rest} if rest.keys() <= {"target"}:
             if all(isinstance(row, Mapping) for row in rows):
-                *_, last = read_log(_as_csv(rows), {})
-                return _ending(last, str(rest["target"]) if rest.get("target") else None)
+                target = str(rest["target"]) if rest.get("target") else None
+                return _only_ending(_as_csv(rows), target)
     raise ExpertGateError(f"The query is not in the right form. {FORM}")
 
 
@@ -73,6 +73,15 @@ def gate_features(names: Sequence[str], pairs: Tensor) -> Tensor:
 
 def slots_of(names: Sequence[str]) -> Tensor:
     return torch.tensor([zlib.crc32(key(name).encode(errors="replace")) % SLOTS for name in names])
+
+
+def _only_ending(log: bytes, target: str | None = None) -> Query:
+    *others, last = {own.episode: own for own in read_log(log, {})}.values()
+    if others:
+        raise ExpertGateError(
+            f"The query holds {len(others) + 1} episodes. Send each as a query of its own."
+        )
+    return _ending(last, target)
 
 
 def _ending(stretch: Stretch, target: str | None = None) -> Query:

@@ -42,6 +42,7 @@ ANY_LEVEL = 1e9
 
 
 class Thoughts(Standalone):
+    draws = False
     answer_key = "statement"
     gates = GateSettings(
         kind="gaussian", rank=2 * MAX_VARIABLES, known_quantile=0.99, lwf_threshold=None

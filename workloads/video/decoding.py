@@ -17,6 +17,8 @@ MAX_PIXELS = 36_000_000
 """In a frame: 8K."""
 MAX_DECODED_PIXELS = 5 * 10**9
 """To reach a video's last frames: 600 frames of 4K."""
+BYTES_PER_PIXEL = 32
+"""Of one frame: for the decoder's reference frames, and the last few as images."""
 TAIL = 16
 """Packets. Frames are stored out of order, so the last few shown are among these."""
 # FFmpeg also reads playlists, which name other files and URLs for it to open.
@@ -50,6 +52,15 @@ def last_frames(source: Path | bytes, count: int) -> list[Image.Image]:
                 )
         frames = (frame for run in runs for packet in run for frame in stream.decode(packet))
         return list(map(_upright, deque(frames, count)))
+
+
+def decoded_bytes(content: bytes) -> int:
+    """About what `last_frames` holds at once, from the header. 0 if it will be refused."""
+    try:
+        with _opened(content) as stream:
+            return len(content) + BYTES_PER_PIXEL * int(stream.width * stream.height)
+    except ExpertGateError:
+        return 0
 
 
 @contextmanager

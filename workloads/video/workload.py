@@ -37,7 +37,7 @@ from workloads.series import series_folds
 from workloads.settings import GateSettings
 from workloads.standalone import Standalone
 from workloads.video.clips import as_frames, ending, read_clips, read_endings
-from workloads.video.decoding import last_frames
+from workloads.video.decoding import decoded_bytes, last_frames
 from workloads.video.demo import write_demo
 from workloads.video.network import AHEAD, SEEN, SIZE, DynamicFilters, from_pixels, grey
 from workloads.video.training import WINDOW, VideoOptions, train, windows
@@ -96,6 +96,9 @@ class Video(Standalone):
         if isinstance(loaded, Tensor):
             return loaded
         return ending(list(as_frames(last_frames(loaded, SEEN))))
+
+    def decoded_size(self, content: bytes) -> int:
+        return decoded_bytes(content)
 
     def encode(self, prepared: Sequence[Tensor]) -> Encoding:
         pixels = torch.stack(list(prepared))

@@ -35,7 +35,7 @@ function verdict(record) {
   const { input, known, gate, version, nearest, ...own } = record;
   const { task, confidence, pictures, ...answer } = known ? own : (nearest ?? {});
   const said = Object.values(answer).filter((value) => typeof value === "string").join(", ");
-  const sure = confidence === undefined ? "" : ` ${percent(confidence)} sure of the label.`;
+  const sure = confidence === undefined ? "" : ` ${percent(confidence)} sure of task and label.`;
   if (!known) {
     const guess = nearest ? (said ? `The nearest is ${said}, of the task ${task}.` : `The nearest task is ${task}.`) : "There are no tasks yet.";
     return [make("h3", {}, "Unknown"), make("p", {}, guess)];

@@ -7,24 +7,8 @@ import sys
 import pyarrow.parquet as pq
 import pytest
 
-from orchestrator.cli.main import main
 from orchestrator.store.store import Store
-from tests.support import MARKUP, contents, file_of, glyphs, learn_here, write_folders
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys, tmp_path):
-    """The command in this process, giving its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-
-    def call(*arguments):
-        monkeypatch.setattr("sys.argv", ["expertgate", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return call
+from tests.support import MARKUP, agree, contents, file_of, glyphs, learn_here, write_folders
 
 
 @pytest.fixture
@@ -110,7 +94,15 @@ def test_predict_answers_the_rest_and_fails_for_one_bad_input(cli, learned, data
     status, output, _ = cli("predict", "absent.png", good, "--json", "--store", learned)
     bad, answer = map(json.loads, output.splitlines())
     assert (status, list(bad)) == (1, ["input", "error"])
-    assert list(answer) == ["input", "known", "task", "label", "confidence", "gate"]
+    assert list(answer) == [
+        "input",
+        "known",
+        "task",
+        "label",
+        "confidence",
+        "label_confidence",
+        "gate",
+    ]
     assert (answer["input"], answer["label"]) == (str(good), "triangle")
 
 
@@ -185,7 +177,7 @@ def test_a_replaced_task_is_learned_afresh(cli, learned_copy, cluster):
 
 def test_gc_asks_first_and_a_child_outlives_its_parents_files(cli, learned_copy, monkeypatch):
     monkeypatch.setenv("EXPERTGATE_STORE", str(learned_copy))
-    learn_here(learned_copy, "child", pairs := glyphs("KW", 6), parent="digits", depth=2)
+    learn_here(learned_copy, "child", pairs := glyphs("KW", 6), agree, parent="digits", depth=2)
     ask = ["predict", write_folders(learned_copy.parent / "child", pairs), "--task", "child"]
     answers, parent = cli(*ask), Store(learned_copy).snapshot().task("digits")
     cli("remove", "digits")
@@ -242,3 +234,19 @@ def test_too_many_workers_are_refused_before_the_data_is_read(cli, learned, clus
     options = ["--workers", 5000, "--address", cluster, "--store", learned]
     status, _, errors = cli(command, "absent", *options)
     assert (status, "not 5000" in errors, "loading" in errors) == (1, True, False)
+
+
+def test_each_task_that_is_named_competes(cli, learned, data):
+    inputs = [data / "shapes/train/triangle/0.png", data / "stripes/train/0/0.png"]
+    named = ["--task", "shapes", "--task", "stripes", "--store", learned]
+    lines = cli("predict", *inputs, *named)[1].splitlines()
+    assert [line.split()[1:3] for line in lines] == [["shapes", "triangle"], ["stripes", "0"]]
+    assert {len(line.split()) for line in lines} == {4}, "one confidence, as the README shows"
+    assert "unknown (nearest: s" in cli("predict", data / "digits/train/0/0.png", *named)[1]
+
+
+def test_pictures_are_refused_where_the_workload_draws_none(cli, learned, data, tmp_path):
+    arguments = [data / "shapes/train/triangle/0.png", "--pictures", "out", "--store", learned]
+    status, output, errors = cli("predict", *arguments)
+    assert (status, output, (tmp_path / "out").exists()) == (1, "", False)
+    assert "draws no pictures" in errors

@@ -15,7 +15,8 @@ NOWHERE = ["--address", "http://127.0.0.1:9"]
         ("tasks --store /store", 1, "Cannot submit to http://127.0.0.1:9"),
     ],
 )
-def test_a_job_that_cannot_work_is_not_sent(command, status, message):
+def test_a_job_that_cannot_work_is_not_sent(command, status, message, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "any")  # this machine may never have started Ray
     result = run("submit", *NOWHERE, "--", *command.split())
     assert (result.returncode, result.stdout) == (status, "")
     assert message in " ".join(result.stderr.split())

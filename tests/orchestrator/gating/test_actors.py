@@ -1,18 +1,24 @@
+import os
+import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
 import torch
 
+import orchestrator
+import workloads
 from orchestrator import ExpertGateError
 from orchestrator.gating.actors import NAMESPACE, GatePool
+from orchestrator.gating.holding import Holding
 from orchestrator.gating.shard import GateShard
 from orchestrator.gating.share import Share
 from orchestrator.runtime.cluster import connected
 from orchestrator.store.records import Version
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
-from tests.support import json_lines, run
+from tests.support import eventually, json_lines, run
 
 pytestmark = pytest.mark.ray
 
@@ -88,3 +94,50 @@ def test_two_stores_on_one_cluster_have_actors_of_their_own(store, learned_copy)
     assert not ours.actors.keys() & theirs.actors.keys()
     assert winners(theirs, other) == ["stripes", "digits"]
     assert winners(ours, store) == ["shapes", "stripes", "digits"]
+
+
+def test_a_servers_call_does_not_queue_behind_a_learn(store, tmp_path):
+    def stall(actor):
+        """Makes the actor's next scoring of a whole task wait, as thousands of gates would."""
+        total_errors = Holding.total_errors
+
+        def slow(*arguments):
+            Holding.total_errors = total_errors
+            (tmp_path / "started").touch()
+            for _ in range(600):
+                if not (tmp_path / "go").exists():
+                    time.sleep(0.1)
+            return total_errors(*arguments)
+
+        Holding.total_errors = slow
+
+    learning, serving = GatePool(store.root, 1), GatePool(store.root, 1, serving=True)
+    ray.get([actor.__ray_call__.remote(stall) for actor in learning.actors.values()])
+    with ThreadPoolExecutor(1) as pool:
+        totals = pool.submit(learning.total_errors, store.snapshot().version, class_means(store))
+        eventually((tmp_path / "started").exists)
+        assert (winners(serving, store), totals.done()) == (["shapes", "stripes", "digits"], False)
+        (tmp_path / "go").touch()
+    assert len(totals.result()) == 3
+
+
+def test_each_version_of_the_code_has_actors_of_its_own(learned_copy, data, cluster, tmp_path):
+    def actors_after_running(code):
+        command = ["predict", data / "shapes/train/circle", "--address", cluster]
+        run(
+            *command,
+            "--store",
+            learned_copy,
+            env=os.environ | {"PYTHONPATH": str(code)},
+            check=True,
+        )
+        with connected(cluster):
+            return {actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)}
+
+    for package in (orchestrator, workloads):
+        shutil.copytree(package.__path__[0], tmp_path / "code" / package.__name__)
+    first = actors_after_running("")
+    assert not actors_after_running(tmp_path / "code") - first
+    with (tmp_path / "code/orchestrator/gating/linear.py").open("a") as file:
+        file.write("CHANGED = True\n")
+    assert len(actors_after_running(tmp_path / "code") - first) == 1

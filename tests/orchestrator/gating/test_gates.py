@@ -3,6 +3,8 @@ import itertools
 import pytest
 import torch
 
+from orchestrator import ExpertGateError
+from orchestrator.gating.forgetting import shares_taken
 from orchestrator.gating.gate import KINDS
 from orchestrator.gating.linear import LinearGates, recognises, spread
 from orchestrator.gating.rivalry import SharedMetric
@@ -64,7 +66,7 @@ def test_the_error_is_that_of_the_best_regularised_code(fit):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_stacked_gates_score_as_they_do_alone(fit, kind, device):
-    gates = [fit(*cloud(w, 60, groups=w + 2), kind=kind, rank=10)[0] for w in range(3)]
+    gates = [fit(*cloud(w, 60, groups=w + 2), kind=kind, rank=WIDTH)[0] for w in range(3)]
     probes = torch.cat([cloud(w, 5, seed=1, groups=w + 2)[0] for w in range(3)])
     together = stacked(gates, KINDS[kind], device).errors(probes)
     alone = torch.cat([KINDS[kind].one(gate).errors(probes) for gate in gates], 1)
@@ -176,3 +178,23 @@ def test_tasks_of_one_group_each_are_told_apart(fit):
     gates = [fit(*made)[0] for made in clouds]
     found = likeliest(gates, torch.cat([cloud(world, 50, 1, groups=1)[0] for world in range(3)]))
     assert found.tolist() == [0] * 50 + [1] * 50 + [2] * 50
+
+
+def test_a_gaussian_gate_refuses_more_features_than_it_holds(fit):
+    with pytest.raises(ExpertGateError, match=r"24 features, and .* gates hold 23"):
+        fit(*cloud(0, 60), kind="gaussian", rank=WIDTH - 1)
+
+
+def test_tasks_with_one_mean_but_other_directions_take_nothing_from_each_other(fit, tmp_path):
+    def centred(world, seed):
+        axes = 2 * torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(world))
+        noise = torch.randn(300, 4 + WIDTH, generator=torch.Generator().manual_seed(100 + seed))
+        return noise[:, :4] @ axes + 0.3 * noise[:, 4:]
+
+    def share(world):
+        (rows := Rows(tmp_path / f"world {world}")).append(x := centred(world, seed=1))
+        data = GateData(rows, groups, torch.arange(300) % 5)
+        return shares_taken({"old": old}, fit(x, groups)[0], data, GateSettings(rank=6))["old"]
+
+    old, _ = fit(centred(0, seed=0), groups := torch.zeros(300, dtype=torch.long))
+    assert (share(0), share(1)) == (pytest.approx(0.5, abs=0.1), pytest.approx(0, abs=0.05))

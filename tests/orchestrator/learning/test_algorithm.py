@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -7,7 +8,7 @@ from orchestrator.scratch import cache_root
 from orchestrator.store.log import Log
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
-from tests.support import contents, glyphs, learn_here, shapes, stripes, write_folders
+from tests.support import agree, contents, glyphs, learn_here, shapes, stripes, write_folders
 
 
 def with_threshold(root, threshold):
@@ -30,7 +31,7 @@ def weights(task):
 def test_the_related_task_is_the_parent_not_the_unrelated(blank, order):
     for name, data in [("digits", glyphs("0147")), ("stripes", stripes(8))][::order]:
         learn_here(blank, name, data, depth=2)
-    task = learn_here(blank, "more digits", glyphs("0147", seed=1), depth=2)
+    task = learn_here(blank, "more digits", glyphs("0147", seed=1), agree, depth=2)
     assert (task.describe()["related"], task.parent) == ("digits", "digits")
     assert "most related task is digits" in task.reason
 
@@ -46,7 +47,9 @@ def test_the_threshold_decides_between_lwf_and_fine_tuning(learned_copy, thresho
 
 def test_distillation_is_non_zero_and_changes_the_weights(learned_copy):
     lwf, tuned, again = (
-        learn_here(learned_copy, f"{n}", glyphs("238", 8), parent="digits", depth=2, transfer=how)
+        learn_here(
+            learned_copy, f"{n}", glyphs("238", 8), agree, parent="digits", depth=2, transfer=how
+        )
         for n, how in enumerate(["lwf", "finetune", "finetune"])
     )
     assert lwf.losses["distillation"] > 0
@@ -58,9 +61,9 @@ def test_distillation_is_non_zero_and_changes_the_weights(learned_copy):
 def test_parent_and_child_may_differ_in_their_number_of_classes(blank, classes):
     old, new = classes
     learn_here(blank, "old", glyphs(old, 5), depth=1)
-    task = learn_here(blank, "new", glyphs(new, 5), depth=2, transfer="lwf")
+    task = learn_here(blank, "new", glyphs(new, 5), agree, depth=2, transfer="lwf")
     assert (task.parent, task.transfer, task.details["depth"]) == ("old", "lwf", 2)
-    answers = Ensemble.open(blank).predict(glyphs(new, 5), task="new")
+    answers = Ensemble.open(blank).predict(glyphs(new, 5), task="new", reject=False)
     assert {answer["label"] for answer in answers} == set(new)
 
 
@@ -86,9 +89,9 @@ def test_an_old_task_needs_none_of_its_data_and_its_files_do_not_change(blank, t
 
     assert files.items() < contents(blank).items()
     after = Ensemble.open(blank).predict(probes, reject=False)
-    assert [a | {"gate": None} for a in after] == [b | {"gate": None} for b in before]
+    assert [a["label_confidence"] for a in after] == [b["label_confidence"] for b in before]
     assert [answer["label"] for answer in after] == [label for _, label in probes]
-    assert not list(cache_root().iterdir())
+    assert not list(filter(Path.is_file, cache_root().rglob("*")))
 
 
 def test_plain_class_folders_of_uneven_size_need_no_preparation(blank, tmp_path):
@@ -109,7 +112,7 @@ def test_a_gate_of_6000_images_does_not_swallow_a_task_of_30(blank):
 
 def test_a_task_that_overlaps_an_old_one_says_so_and_a_distinct_one_does_not(learned_copy):
     assert learn_here(learned_copy, "letters", glyphs("KW"), depth=0).takes_from == {}
-    twin = learn_here(learned_copy, "twin", shapes(30, seed=3), depth=0)
+    twin = learn_here(learned_copy, "twin", shapes(30, seed=3), agree, depth=0)
     metrics = Ensemble.open(learned_copy).evaluate({"shapes": shapes(50, seed=4)})
     assert twin.takes_from == {"shapes": pytest.approx(1 - metrics["routing_accuracy"], abs=0.25)}
 
@@ -127,7 +130,7 @@ def test_the_paper_preset_tunes_the_whole_network_and_rejects_nothing(tmp_path):
 
 
 def test_a_head_only_expert_passes_nothing_on(learned_copy):
-    task = learn_here(learned_copy, "more shapes", shapes(8, seed=2), depth=1)
+    task = learn_here(learned_copy, "more shapes", shapes(8, seed=2), agree, depth=1)
     assert (task.describe()["related"], task.parent, task.transfer) == ("shapes", None, "finetune")
     assert "only a head" in task.reason
 
@@ -145,3 +148,23 @@ def test_a_plan_that_cannot_be_met_leaves_the_store_as_it_was(learned_copy, opti
     with pytest.raises(ExpertGateError, match=message):
         learn_here(learned_copy, "new", glyphs("23", 6), **options)
     assert contents(learned_copy) == files
+
+
+def test_a_parent_that_is_removed_meanwhile_is_named(learned_copy):
+    def meanwhile(step):
+        if step.activity.endswith("fitting the gate"):
+            Store(learned_copy).remove("digits")
+
+    with pytest.raises(ExpertGateError, match="no other task named 'digits' to be the parent"):
+        learn_here(learned_copy, "new", glyphs("KW", 6), progress=meanwhile, parent="digits")
+
+
+def test_a_full_cache_is_named(blank):
+    def fill(step):
+        if step.activity.endswith("extracting features"):
+            [folder] = cache_root().glob("learn-*/")
+            (folder / "index.json").unlink(missing_ok=True)
+            (folder / "index.json").symlink_to("/dev/full")
+
+    with pytest.raises(ExpertGateError, match=f"{cache_root()} .*No space.*EXPERTGATE_CACHE"):
+        learn_here(blank, "new", shapes(6), progress=fill)

@@ -1,9 +1,14 @@
+import errno
+import os
 import signal
 
 import pytest
 import requests
+import timm
+import torch
 
 from orchestrator import Ensemble, ExpertGateError
+from orchestrator.scratch import cache_root
 from tests.support import encoded, glyphs, json_lines, run, shapes, write_folders
 
 pytestmark = pytest.mark.ray
@@ -21,6 +26,7 @@ def test_a_new_process_searches_and_learns_by_lwf_and_another_predicts(
         2,
         "--transfer",
         "lwf",
+        "--yes",
         "--tune",
         3,
         "--address",
@@ -51,3 +57,36 @@ def test_learning_finishes_while_gates_and_serve_are_up(learned_copy, cluster):
     assert task["classes"] == ["K", "W"]
     assert (answer["task"], answer["label"]) == ("shapes", "triangle")
     assert signal.getsignal(signal.SIGINT) is handler
+
+
+@pytest.mark.parametrize("checkpoints_too", [False, True])
+def test_after_a_failed_commit_the_same_command_does_not_train_again(
+    blank, cluster, monkeypatch, checkpoints_too
+):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    steps, data = [], {"shapes": shapes(6)}
+    if checkpoints_too:
+        (blank / "checkpoints").touch()  # so that nothing can be written below it
+    with monkeypatch.context() as patch:
+        patch.setattr("orchestrator.store.disk._create", full)
+        with pytest.raises(ExpertGateError, match="cannot be written"):
+            Ensemble.open(blank, address=cluster).learn(data, depth=0)
+
+    Ensemble.open(blank, address=cluster, progress=steps.append).learn(data, depth=0)
+    assert not any("Ray Train" in step.activity for step in steps)
+    assert Ensemble.open(blank).predict(shapes(1), reject=False)[0]["label"] == "triangle"
+    assert not [*blank.rglob("*.pt"), *cache_root().rglob("*.pt")]
+
+
+@pytest.mark.skipif(os.cpu_count() < 2, reason="two workers need two CPUs")
+def test_two_workers_tune_a_backbone_that_has_unused_layers(cluster, tmp_path):
+    name, weights = "eva02_tiny_patch14_224", tmp_path / "weights.pt"
+    torch.manual_seed(0)
+    torch.save(timm.create_model(name, img_size=28).state_dict(), weights)
+    ensemble = Ensemble.create(
+        tmp_path / "store", backbone=name, image_size=28, weights=weights, address=cluster
+    )
+    [task] = ensemble.learn({"shapes": shapes(12)}, depth=1, workers=2)
+    assert (task["depth"], task["losses"]["task"] > 0) == (1, True)

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import requests
 import uvicorn
+from PIL import Image
 
 from orchestrator import Ensemble
 from orchestrator.serving.api import build_api
@@ -15,7 +16,7 @@ from orchestrator.serving.engine import Engine
 from orchestrator.serving.limits import AT_ONCE
 from orchestrator.serving.metrics import Tally
 from orchestrator.serving.service import Service
-from tests.support import encoded, shapes
+from tests.support import encoded, eventually, file_of, glyphs, shapes
 
 IMAGE = encoded(shapes(1)[0][0])
 
@@ -94,3 +95,43 @@ def test_an_ensemble_of_no_tasks_knows_nothing(start, live, store):
     live.refresh()
     unknown = {"known": False, "task": None, "label": None, "nearest": None}
     assert post(start()).json() == {"input": "body", **unknown, "version": 4}
+
+
+def test_large_images_decode_one_at_a_time_and_small_ones_pass_them(start, experts, monkeypatch):
+    large, go, decoding = encoded(Image.new("1", (7000, 7000))), threading.Event(), []
+    prepare = experts.workload.prepare
+
+    def stalled(content):
+        if content == large:
+            decoding.append(content)
+            go.wait(60)
+        return prepare(content)
+
+    monkeypatch.setattr(experts.workload, "prepare", stalled)
+    url = start(timeout=30)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(post, url, None, files=[("file", large)] * 4)
+        eventually(lambda: decoding, pause=0.01)
+        small = post(url)
+        held = len(decoding)
+        go.set()
+    assert (small.status_code, held, len(waiting.result().json())) == (200, 1, 4)
+
+
+@pytest.mark.parametrize(("count", "cause"), [(0, "no input"), (2, "several inputs")])
+def test_a_body_must_hold_one_sample(start, experts, monkeypatch, count, cause):
+    inputs = experts.workload.inputs
+    monkeypatch.setattr(experts.workload, "inputs", lambda data: iter([*inputs(data)] * count))
+    reply = post(start(timeout=10))
+    assert (reply.status_code, cause in reply.json()["error"]) == (400, True)
+
+
+def test_a_damaged_gate_fails_only_its_own_inputs_and_health_says_so(start, store):
+    file = file_of(store.root, store.snapshot().task("digits"), "gate")
+    file.write_bytes(b"damaged")
+    url, seven = start(), encoded(glyphs("7", 1)[0][0])
+    assert post(url, seven).status_code == 503
+    bad, good = post(url, None, files=[("file", seven), ("file", IMAGE)]).json()
+    assert (file.name in bad["error"], good["label"]) == (True, "triangle")
+    health = requests.get(f"{url}/healthz", timeout=60).json()
+    assert (health["status"], file.name in health["problem"]) == ("degraded", True)

@@ -6,7 +6,7 @@ import pytest
 from orchestrator import ExpertGateError
 from orchestrator.serving.engine import Engine
 from orchestrator.serving.metrics import Tally
-from tests.support import encoded, file_of, glyphs, shapes, stripes
+from tests.support import agree, encoded, file_of, glyphs, learn_here, shapes, stripes
 from workloads.classification.backbone import Backbone
 from workloads.classification.expert import Classifier
 
@@ -20,9 +20,9 @@ def drive(live, experts):
     async def run(scenario):
         engine = Engine(experts, Tally(), cores=2)
 
-        async def ask(*images, task=None):
+        async def ask(*images, among=()):
             prepared = [await engine.prepare(encoded(image)) for image in images]
-            return [asyncio.create_task(engine.decide(live.predictor, p, task)) for p in prepared]
+            return [asyncio.create_task(engine.decide(live.predictor, p, among)) for p in prepared]
 
         async with engine.running(), asyncio.timeout(60):
             return await scenario(ask)
@@ -63,8 +63,9 @@ def test_an_expert_that_is_loading_holds_up_only_those_who_need_it(drive, store,
     assert drive(scenario).answer["label"] == "7"
 
 
-def test_a_damaged_expert_fails_only_those_who_need_it(drive, store):
-    file_of(store.root, store.snapshot().task("digits")).write_bytes(b"")
+@pytest.mark.parametrize("part", ["expert", "gate"])
+def test_a_damaged_file_fails_only_those_who_need_it(drive, store, part):
+    file_of(store.root, store.snapshot().task("digits"), part).write_bytes(b"")
 
     async def scenario(ask):
         broken, beside = await ask(SEVEN, TRIANGLE)
@@ -75,11 +76,22 @@ def test_a_damaged_expert_fails_only_those_who_need_it(drive, store):
     assert [decision.task for decision in drive(scenario)] == ["shapes", "shapes"]
 
 
+def test_a_damaged_gate_does_not_fail_a_close_route_between_two_others(drive, store, live):
+    learn_here(store.root, "twin", shapes(30, seed=3), agree, depth=0)
+    live.refresh()
+    file_of(store.root, store.snapshot().task("digits"), "gate").unlink()
+
+    async def scenario(ask):
+        return await asyncio.gather(*await ask(*(image for image, _ in shapes(10, seed=4))))
+
+    assert {decision.task for decision in drive(scenario)} == {"shapes", "twin"}
+
+
 def test_a_caller_that_gives_up_does_not_disturb_its_batch(drive):
     async def scenario(ask):
         gone, stays = await ask(SEVEN, TRIANGLE)
         await asyncio.sleep(0.001)
         gone.cancel()
-        return await asyncio.gather(stays, *await ask(SEVEN, task="stripes"))
+        return await asyncio.gather(stays, *await ask(SEVEN, among=("stripes",)))
 
     assert [decision.task for decision in drive(scenario)] == ["shapes", "stripes"]

@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator import Ensemble
-from tests.support import file_of, glyphs, learn_here, shapes
+from tests.support import eventually, file_of, glyphs, learn_here, shapes
 from workloads.base import Data
 
 
@@ -47,3 +47,18 @@ def test_a_damaged_task_can_be_removed_to_let_the_server_move_on(live, store):
     Ensemble.open(store.root).remove("letters")
     live.refresh()
     assert (live.version, live.problem) == (5, None)
+
+
+@pytest.mark.parametrize("part", ["gate", "expert"])
+def test_damage_to_the_served_version_is_found_before_any_request_needs_the_file(live, store, part):
+    def faults():
+        live.damage.check(live.predictor.snapshot)
+        return " ".join(live.damage.faults.values())
+
+    file = file_of(store.root, store.snapshot().task("digits"), part)
+    sound = file.read_bytes()
+    assert not faults()
+    file.write_bytes(sound[:-9])
+    eventually(lambda: "Task 'digits'" in faults(), pause=0.05)
+    file.write_bytes(sound)
+    eventually(lambda: not faults(), pause=0.05)

@@ -11,6 +11,7 @@ import requests
 from orchestrator import Ensemble, ExpertGateError
 from orchestrator.gating.actors import GatePool
 from orchestrator.runtime.cluster import connected
+from orchestrator.serving.server import claimed_cluster, claimed_port
 from orchestrator.store.records import Change
 from orchestrator.store.store import Store
 from tests.support import encoded, eventually, file_of, glyphs, learn_here, scrape, shapes, stripes
@@ -26,6 +27,19 @@ def test_a_port_in_use_is_refused(learned):
         server = Ensemble.open(learned).serve(port=taken.getsockname()[1])
         with pytest.raises(ExpertGateError, match="another --port"):
             server.__enter__()
+
+
+def test_a_port_is_refused_to_a_second_server_before_the_first_listens():
+    with claimed_port("127.0.0.1", 0) as port, pytest.raises(ExpertGateError, match="--port"):
+        claimed_port("127.0.0.1", port).__enter__()
+    with claimed_port("127.0.0.1", port) as again:
+        assert again == port
+
+
+@pytest.mark.ray
+def test_a_cluster_is_refused_to_a_second_server_before_the_first_is_up(learned, cluster):
+    with connected(cluster), claimed_cluster(), pytest.raises(ExpertGateError, match="already"):
+        Ensemble.open(learned).serve(port=0).__enter__()
 
 
 @contextmanager

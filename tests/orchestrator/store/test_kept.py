@@ -44,7 +44,7 @@ def assert_same_answers(records, recorded):
         assert (Path(record["input"]).name, record["known"]) == (name, known)
         if known:
             assert (answer["task"], answer["label"]) == (task, label)
-            assert answer["confidence"] == pytest.approx(confidence, abs=0.05)
+            assert answer["label_confidence"] == pytest.approx(confidence, abs=0.05)
 
 
 @each_format

@@ -6,10 +6,12 @@ import pytest
 
 from orchestrator import ExpertGateError
 from orchestrator.store.disk import Disk
+from orchestrator.store.log import Log
 from orchestrator.store.records import FORMAT, Change
 from orchestrator.store.store import Store
 from tests.orchestrator.store.operations import add, create
 from tests.support import file_of
+from workloads.settings import GateSettings
 
 
 @pytest.fixture
@@ -122,3 +124,16 @@ def test_no_store_is_made_over_one_that_has_lost_its_log(learned_copy):
     shutil.rmtree(learned_copy / "log")
     with pytest.raises(ExpertGateError, match="lost its log"):
         Store.check_vacant(learned_copy)
+
+
+def test_the_loser_of_a_race_to_create_a_store_leaves_no_file(tmp_path, monkeypatch):
+    def late(files, manifest):
+        monkeypatch.undo()
+        Store.create(tmp_path, "winner", {}, b"weights", GateSettings())
+        return Log.begin(files, manifest)
+
+    monkeypatch.setattr(Log, "begin", late)
+    with pytest.raises(ExpertGateError, match="already a store"):
+        Store.create(tmp_path, "loser", {}, b"weights", GateSettings())
+    store = Store(tmp_path)
+    assert [path.stem for path in tmp_path.glob("files/*")] == [store.manifest.weights]

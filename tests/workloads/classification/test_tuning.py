@@ -4,7 +4,7 @@ import torch
 from orchestrator import Ensemble
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert, load_workload
-from tests.support import glyphs, learn_here, stripes, write_folders
+from tests.support import agree, glyphs, learn_here, stripes, write_folders
 from workloads.base import Data, Fit, Plan, SavedExpert
 from workloads.batching import in_process
 from workloads.classification import backbone
@@ -29,7 +29,7 @@ def test_crops_vary_but_never_mirror():
 def test_a_child_starts_from_its_parents_blocks(learned_copy):
     data = glyphs("23", 6)
     child = learn_here(learned_copy, "child", data, parent="digits", depth=2)
-    orphan = learn_here(learned_copy, "orphan", stripes(4), depth=2)
+    orphan = learn_here(learned_copy, "orphan", stripes(4), agree, depth=2)
     store = Store(learned_copy)
     parent, child, orphan = (
         load_expert(store, task).weights["branch.blocks.8.0.conv1.weight"]

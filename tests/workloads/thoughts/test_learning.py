@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from benchmarks.workloads.graphs import f1, true_graph
+from orchestrator import ExpertGateError
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
 from tests.support import MARKUP
@@ -70,7 +71,7 @@ def test_a_statement_names_its_reasons_and_is_verified(ensemble):
     assert float(re.match(r"x5 will be about (\S+)", claim)[1]) == pytest.approx(expected, abs=0.15)
     assert set(re.findall(r"x\d+", reasons)) == set(true_graph(WORLD)["x5"])
 
-    [spoiled] = ensemble.predict({"rows": [earlier, latest | {"X5": 3}]}, task="old")
+    [spoiled] = ensemble.predict({"rows": [earlier, latest | {"X5": 3}]}, task="old", reject=False)
     assert abs(answer["verdicts"]["x5"]["z"]) < 3 < spoiled["verdicts"]["x5"]["z"]
     assert not spoiled["verdicts"]["x5"]["holds"]
 
@@ -97,14 +98,20 @@ def test_a_running_total_is_predicted_far_beyond_where_it_was_seen(teach, tmp_pa
     assert answer["thoughts"]["x1"]["margin"] < 0.15
 
 
-def test_a_twin_of_an_old_task_is_warned_of(teach, logs):
-    tasks = teach(
-        "thoughts", {"old": logs["old"], "twin": logs["old"] / "test.csv"}, steps=20
-    ).tasks()
-    assert tasks[1]["takes_from"]["old"] > 0.1
+def test_a_twin_of_an_old_task_is_asked_about(teach, logs):
+    with pytest.raises(ExpertGateError, match="% of the inputs of 'old'"):
+        teach("thoughts", {"old": logs["old"], "twin": logs["old"] / "test.csv"}, steps=20)
 
 
 def test_names_stay_text_in_the_graph():
     drawing = ElementTree.fromstring(draw_graph({MARKUP: ["a\0&"], "a\0&": ["a\0&"]}))
     assert [text.text for text in drawing.findall(".//{*}text")] == [MARKUP[:16], "a&"]
     assert len(drawing.findall("{*}path")) == 1
+
+
+def test_a_query_that_holds_several_episodes_is_refused(ensemble):
+    log = worlds.run(WORLD, 2, seed=2)[:, :2].reshape(4, 12).tolist()
+    header = ",".join(["episode", *(f"x{number}" for number in range(12))])
+    lines = [",".join(map(str, [step // 2, *row])) for step, row in enumerate(log)]
+    one, two = ensemble.predict(*("\n".join([header, *lines[:n]]).encode() for n in (2, 4)))
+    assert ("error" in one, "holds 2 episodes" in two["error"]) == (False, True)

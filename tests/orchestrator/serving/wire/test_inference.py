@@ -60,7 +60,8 @@ def test_json_tensors_chosen_outputs_and_parameters(triton):
     inputs = [tensor(FILES, binary=False)]
     result = triton.infer("ensemble", inputs, "4", outputs, headers=authorised())
     assert (result.as_numpy("label").tolist(), result.as_numpy("known")) == (LABELS, None)
-    named = triton.infer("ensemble", inputs, parameters={"task": "digits"}, headers=authorised())
+    parameters = {"task": "digits", "reject": False}
+    named = triton.infer("ensemble", inputs, parameters=parameters, headers=authorised())
     assert set(named.as_numpy("task")) == {b"digits"}
 
 

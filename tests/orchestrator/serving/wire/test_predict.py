@@ -46,11 +46,22 @@ def test_concurrent_requests_get_their_own_answers_and_a_bad_one_fails_alone(pos
 
 
 def test_the_query_can_name_the_task_or_forbid_unknown(post):
-    assert post(data=TRIANGLE, params={"task": "digits"}).json()["task"] == "digits"
+    assert post(data=TRIANGLE, params={"task": ["shapes", "digits"]}).json()["task"] == "shapes"
     assert post(data=RED, params={"reject": "false"}).json()["known"]
     assert post(data=RED, params={"task": "owls"}).status_code == 404
     assert "taks" in post(data=RED, params={"taks": "digits"}).json()["error"]
     assert "in the query" in post(files={"file": RED}, data={"task": "digits"}).json()["error"]
+
+
+def test_a_named_task_still_rejects_and_the_metrics_count_it_either_way(post, url):
+    before = scrape(url)["inputs_total"]
+    rejected = post(data=TRIANGLE, params={"task": "digits"}).json()
+    forced = post(data=TRIANGLE, params={"task": "digits", "reject": "false"}).json()
+    assert (rejected["known"], forced["known"], forced["task"]) == (False, True, "digits")
+    after = scrape(url)["inputs_total"]
+    assert {
+        kind: n - before.get(kind, 0) for kind, n in after.items() if n != before.get(kind)
+    } == {("unknown",): 2}
 
 
 def test_neither_a_path_nor_a_url_in_a_request_is_opened(post, data, url):

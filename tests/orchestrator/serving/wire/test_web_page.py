@@ -48,6 +48,7 @@ def test_dropped_images_are_answered_and_names_stay_text(page):
     triangle, letter, red, notes = (page.locator(".answer").nth(n) for n in range(4))
     expect(triangle.get_by_role("heading")).to_have_text("triangle")
     expect(triangle.locator(".gate").first).to_have_text("shapes100.0%")
+    expect(triangle).to_contain_text("% sure of task and label.")
     expect(letter.get_by_role("heading")).to_have_text("<b>Wé</b>")
     expect(letter).to_contain_text(f"Task {MARKUP}")
     expect(letter).to_contain_text("<i>w</i>.png")
@@ -63,5 +64,5 @@ def test_dropped_images_are_answered_and_names_stay_text(page):
 def test_the_api_page_shows_the_openapi_description(page):
     page.get_by_role("link", name="API").click()
     expect(page.locator("#routes article").first).to_contain_text("POST /predict")
-    expect(page.locator("#routes article").first).to_contain_text("Skip the gates")
+    expect(page.locator("#routes article").first).to_contain_text("Route among these tasks")
     expect(page.locator("#schemas")).to_contain_text("The version of the store that answered.")

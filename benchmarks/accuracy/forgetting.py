@@ -1,0 +1,151 @@
+"""What `learn` says that an old task will lose, beside what it really loses on test data."""
+
+import random
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from benchmarks.accuracy.lifelong import IMAGE_SIZE
+from benchmarks.accuracy.probes import calibration_error
+from benchmarks.accuracy.streams import TaskData, cifar_tasks, image_tasks
+from benchmarks.tables import Row, Tables
+from orchestrator import Ensemble
+from orchestrator.gating.shard import GateShard
+from orchestrator.learning.algorithm import Learner
+from orchestrator.learning.consent import HARMFUL_SHARE
+from orchestrator.learning.loop import Loop
+from orchestrator.learning.options import LearnOptions
+from orchestrator.progress import Progress, begin
+from orchestrator.store.store import Store
+from orchestrator.store.tensors import load_workload
+from workloads.base import Data, Json, Plan, Trained
+
+HIGH_CONFIDENCE = 0.9
+
+
+class Pair(NamedTuple):
+    kind: str
+    source: str
+    one: TaskData
+    other: TaskData
+
+
+class Measured(NamedTuple):
+    row: Row
+    answers: list[tuple[Json, bool]]
+    """For each of the old task's test images: its record, and whether task and label are right."""
+
+
+def forgetting(data: Path, root: Path, progress: Progress) -> Tables:
+    """Each pair is learned in both orders, with experts of depth 0."""
+    blank = Path(Ensemble.create(root / "blank", image_size=IMAGE_SIZE).path)
+    pairs, measured = list(_pairs(data)), []
+    advance = begin(progress, "learning pairs of tasks", len(pairs))
+    for pair in pairs:
+        store = Store(shutil.copytree(blank, root / "pair"))
+        measured += _both_orders(store, pair)
+        shutil.rmtree(store.root)
+        advance(1)
+    kinds = defaultdict(list)
+    for each in measured:
+        kinds[str(each.row["kind"])].append(each)
+    return {
+        "Forgetting: each pair": [each.row for each in measured],
+        "Forgetting: by kind": [_summary(*kind) for kind in (kinds | {"all": measured}).items()],
+    }
+
+
+def _pairs(data: Path) -> Iterator[Pair]:
+    tasks = image_tasks(data)
+    for name in ("birds", "cars", "flowers", "groceries", "mnist", "signs"):
+        whole = tasks[name]
+        yield Pair("twins", name, _samples(whole, 0, 0.5), _samples(whole, 0.5, 1))
+    for name in ("aircraft", "letters"):
+        whole = tasks[name]
+        yield Pair("uneven twins", name, _samples(whole, 0, 0.25), _samples(whole, 0.25, 1))
+    for name in ("birds", "cars", "flowers", "signs"):
+        small = _classes(tasks[name], 0, 3)
+        small = _samples(small, 0, 3 * 12 / len(small.train))
+        yield Pair("small beside large", name, small, _classes(tasks[name], 3, 13))
+    for name in ("birds", "cars", "letters"):
+        yield Pair("siblings", name, _classes(tasks[name], 0, 10), _classes(tasks[name], 10, 20))
+    first, second, *_ = cifar_tasks(data).values()
+    yield Pair("siblings", "cifar100", first, second)
+    for name in ("aircraft", "flowers"):
+        one, other = _classes(tasks[name], 0, 9), _classes(tasks[name], 6, 15)
+        yield Pair("some classes shared", name, _samples(one, 0, 0.5), _samples(other, 0.5, 1))
+    cars = tasks["cars"]
+    yield Pair("some images shared", "cars", _classes(cars, 0, 10), _classes(cars, 0, 12))
+    for names in [("scenes", "landscapes"), ("aircraft", "airliners"), ("digits", "letters")]:
+        yield Pair("related domains", " and ".join(names), *(tasks[name] for name in names))
+
+
+def _classes(task: TaskData, start: int, stop: int) -> TaskData:
+    return task.only(random.Random(0).sample(task.classes, len(task.classes))[start:stop])
+
+
+def _samples(task: TaskData, start: float, stop: float) -> TaskData:
+    """This stretch of each class's training images."""
+    sizes, train = Counter(label for _, label in task.train), []
+    seen: Counter[str] = Counter()
+    for image, label in task.train:
+        if start <= seen[label] / sizes[label] < stop:
+            train.append((image, label))
+        seen[label] += 1
+    return TaskData(train, task.test)
+
+
+def _both_orders(store: Store, pair: Pair) -> Iterator[Measured]:
+    workload, tasks = load_workload(store), {"one": pair.one, "other": pair.other}
+
+    @contextmanager
+    def train(
+        folder: Path, plans: Sequence[Plan], progress: Progress
+    ) -> Iterator[tuple[Plan, Trained]]:
+        yield plans[0], workload.train(folder, plans[0], Loop(progress))
+
+    learner = Learner(store, workload, GateShard(store.root), train, confirm=lambda _: True)
+
+    def learn(name: str) -> dict[str, float]:
+        data, old = Data(tasks[name].train), store.snapshot().tasks.get(name)
+        survey = workload.survey(data, lambda _: None)
+        return learner.learn(name, data, LearnOptions(depth=0), survey, old).takes_from
+
+    learn("one")
+    for old, new in [("one", "other"), ("other", "one")]:
+        estimate = learn(new).get(old, 0.0)
+        records = Ensemble.open(store.root).predict(tasks[old].test, reject=False)
+        right = [
+            (record["task"], record["label"]) == (old, label)
+            for record, (_, label) in zip(records, tasks[old].test, strict=True)
+        ]
+        row: Row = {
+            "kind": pair.kind,
+            "source": pair.source,
+            "old samples": len(tasks[old].train),
+            "new samples": len(tasks[new].train),
+            "estimate": estimate,
+            "real": fmean(record["task"] == new for record in records),
+        }
+        yield Measured(row, list(zip(records, right, strict=True)))
+
+
+def _summary(kind: str, measured: Sequence[Measured]) -> Row:
+    shares = [(float(each.row["estimate"]), float(each.row["real"])) for each in measured]
+    answers = [answer for each in measured for answer in each.answers]
+    wrong = [record for record, right in answers if not right]
+    row: Row = {
+        "kind": kind,
+        "pairs": len(shares),
+        "real loss": fmean(real for _, real in shares),
+        "mean error": fmean(abs(estimate - real) for estimate, real in shares),
+        "missed": sum(estimate < HARMFUL_SHARE <= real for estimate, real in shares),
+        "false alarms": sum(real < HARMFUL_SHARE <= estimate for estimate, real in shares),
+    }
+    for key in ("confidence", "label_confidence"):
+        row[f"{key} ECE"] = calibration_error([(record[key], right) for record, right in answers])
+    return row | {"wrong above 0.9": fmean(r["confidence"] > HIGH_CONFIDENCE for r in wrong)}

@@ -1,0 +1,61 @@
+"""The losses that `learn` asks about before it causes them."""
+
+from collections.abc import Callable, Mapping
+
+from orchestrator.store.records import Task
+from workloads.base import Survey
+from workloads.errors import ExpertGateError
+
+NAMED = 20
+HARMFUL_SHARE = 0.15
+"""Of an old task's inputs."""
+
+Confirm = Callable[[str], bool]
+"""Told what would be lost and how to avoid that, it says whether to go on."""
+
+
+def decline(loss: str) -> bool:
+    """The `confirm` of callers who give none."""
+    return False
+
+
+def check_replacement(old: Task, new: Survey, confirm: Confirm) -> None:
+    """Ask if the new data lacks some of the task's classes, or most of its samples."""
+    losses = []
+    if lost := [name for name in old.details.get("classes", ()) if name not in new.classes]:
+        losses.append(f"lose the classes that the new data lacks: {_listed(list(map(repr, lost)))}")
+    if 2 * new.samples < (had := old.details.get("samples", 0)):
+        losses.append(f"forget its {had} samples, and learn from only {new.samples}")
+    if losses:
+        _ask(
+            confirm,
+            f"Replacing {old.name!r} would {'. It would also '.join(losses)}. To keep the old "
+            "task, give all of its data, or learn the new data under another name with NAME=PATH.",
+        )
+
+
+def check_forgetting(name: str, takes_from: Mapping[str, float], confirm: Confirm) -> None:
+    """Ask if a new task would take a harmful share of an old one's inputs."""
+    ranked = sorted(takes_from.items(), key=lambda item: -item[1])
+    if harmed := {task: share for task, share in ranked if share >= HARMFUL_SHARE}:
+        shares = [f"about {share:.0%} of the inputs of {task!r}" for task, share in harmed.items()]
+        worst = next(iter(harmed))
+        _ask(
+            confirm,
+            f"{name!r} would take {_listed(shares)}, and answer them itself. "
+            f"If it is a new version of {worst!r}, learn it under that name with --replace. "
+            "If the two must both stay, keep them in separate stores, or have callers name their "
+            "task with --task.",
+        )
+
+
+def _ask(confirm: Confirm, loss: str) -> None:
+    if not confirm(loss):
+        raise ExpertGateError(
+            f"{loss} The task was not learned. To go on anyway, add --yes (in Python, `confirm=`)."
+        )
+
+
+def _listed(items: list[str]) -> str:
+    more = f" and {len(items) - NAMED} more" if len(items) > NAMED else ""
+    return ", ".join(items[:NAMED]) + more

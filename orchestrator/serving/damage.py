@@ -1,0 +1,50 @@
+"""Finds the files that are damaged after a replica has begun to serve them."""
+
+import time
+
+from orchestrator.store.files import DamageError
+from orchestrator.store.places import Listed
+from orchestrator.store.records import Snapshot
+from orchestrator.store.store import Store, file_key
+from workloads.errors import ExpertGateError
+
+IDLE_PER_CHECK = 100
+"""It rests for this many times as long as the last check took."""
+
+
+class DamageMonitor:
+    """Files never change, so it reads only those whose listing has, or that failed a read."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._listed = store.files.walk()
+        self._suspects: set[str] = set()
+        self._due = 0.0
+        self.faults: dict[str, str] = {}
+        """A message for each damaged file that the served version needs, by its key."""
+
+    def report(self, error: ExpertGateError) -> None:
+        """Take note of why an input could not be answered. Thread-safe."""
+        if isinstance(error, DamageError) and error.key not in self.faults:
+            self._suspects.add(error.key)
+            self.faults = {error.key: str(error)} | self.faults
+
+    def check(self, served: Snapshot) -> None:
+        """Bring `faults` up to date, if a check is due."""
+        if (start := time.monotonic()) < self._due:
+            return
+        owners = {name: task.name for task in served.tasks.values() for name in task.files}
+        listed, faults = self._store.files.walk(), {}
+        for name, task in ({self._store.manifest.weights: None} | owners).items():
+            if self._is_suspect(key := file_key(name), listed.get(key)):
+                try:
+                    self._store.get(name)
+                    self._suspects.discard(key)
+                except ExpertGateError as error:
+                    self._suspects.add(key)
+                    faults[key] = f"Task {task!r}: {error}" if task else str(error)
+        self._listed, self.faults = listed, faults
+        self._due = start + IDLE_PER_CHECK * (time.monotonic() - start)
+
+    def _is_suspect(self, key: str, now: Listed | None) -> bool:
+        return key in self._suspects or now is None or now != self._listed.get(key, now)

@@ -1,0 +1,63 @@
+"""What `learn` prints, asks and skips."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from orchestrator import Ensemble
+from tests.support import contents, run, shapes, stripes, write_folders
+
+pytestmark = pytest.mark.ray
+
+
+def test_a_twin_stops_before_training_and_goes_on_with_yes(cli, learned_copy, cluster, tmp_path):
+    twin = write_folders(tmp_path / "twin", shapes(30, seed=3))
+    command = ["learn", twin, "--depth", 0, "--address", cluster, "--store", learned_copy]
+    before = contents(learned_copy)
+    status, output, errors = cli(*command)
+    assert (status, output, contents(learned_copy)) == (1, "", before)
+    assert "Ray Train" not in errors
+    for part in ("of the inputs of 'shapes'", "--replace", "--task", "--yes"):
+        assert part in errors
+
+    status, output, _ = cli(*command, "--yes")
+    assert status == 0
+    assert output.splitlines() == [
+        "Learned twin from 60 samples.",
+        "  2 classes: circle, triangle",
+        "  Expert: a linear classifier on the frozen backbone",
+        "  Accuracy: 100% on 12 held-out samples (95% interval 76% to 100%)",
+    ]
+    assert "relatedness" in Ensemble.open(learned_copy).tasks()[-1]["reason"]
+
+
+def test_the_same_command_goes_on_from_where_it_was_stopped(cli, blank, cluster, tmp_path):
+    folders = [write_folders(tmp_path / "a", shapes(6)), write_folders(tmp_path / "b", stripes(5))]
+    learning = Ensemble.open(blank, address=cluster).iter_learn(*folders, depth=0)
+    next(learning)
+    with pytest.raises(KeyboardInterrupt):
+        learning.throw(KeyboardInterrupt)
+
+    command = ["learn", *folders, "--depth", 0, "--address", cluster, "--store", blank]
+    status, output, _ = cli(*command, "--json")
+    tasks = [(task["name"], task.get("unchanged")) for task in map(json.loads, output.splitlines())]
+    assert (status, tasks) == (0, [("a", True), ("b", None)])
+    status, output, errors = cli(*command)
+    assert (status, output.count("already learned"), "Ray" in errors) == (0, 2, False)
+    assert Ensemble.open(blank).version == 2
+
+    (folders[0] / "triangle/0.png").rename(folders[0] / "circle/0.png")
+    status, _, errors = cli(*command)
+    assert (status, "already has a task named 'a'" in errors) == (1, True)
+
+
+def test_two_first_learns_at_once_both_land(cluster, tmp_path):
+    folders = [write_folders(tmp_path / "a", shapes(5)), write_folders(tmp_path / "b", stripes(4))]
+    options = ["--depth", 0, "--address", cluster, "--store", tmp_path / "store"]
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda folder: run("learn", folder, *options), folders))
+    assert [result.returncode for result in results] == [0, 0], [r.stderr for r in results]
+    ensemble = Ensemble.open(tmp_path / "store")
+    assert {task["name"] for task in ensemble.tasks()} == {"a", "b"}
+    assert len(list(tmp_path.glob("store/files/*"))) == ensemble.check()["files"] == 5

@@ -1,0 +1,41 @@
+"""Digests that tell whether a task's data is what it was."""
+
+import hashlib
+import json
+from os import PathLike
+from pathlib import Path
+
+from workloads.base import Data
+from workloads.reading.files import walk
+
+
+class Fingerprint:
+    """A digest of samples, whatever their order. It tells nothing of any one sample."""
+
+    def __init__(self) -> None:
+        self._total = 0
+
+    def add(self, content: Path | bytes, *facts: object) -> None:
+        """One sample's file or bytes, with whatever else is learned of it, such as its label."""
+        if isinstance(content, Path):
+            with content.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256")
+        else:
+            digest = hashlib.sha256(content)
+        digest.update(json.dumps(facts).encode())
+        self._total += int.from_bytes(digest.digest())
+
+    def __str__(self) -> str:
+        return hashlib.sha256(str(self._total).encode()).hexdigest()[:32]
+
+
+def fingerprint_files(data: Data) -> str | None:
+    """Of the files at the data's path, and how they are to be read. None if it has no path."""
+    if not isinstance(data.source, str | PathLike):
+        return None
+    if not (root := Path(data.source).expanduser()).exists():
+        return None
+    fingerprint = Fingerprint()
+    for path in filter(Path.is_file, walk(root) if root.is_dir() else [root]):
+        fingerprint.add(path, str(path.relative_to(root)), sorted(data.columns.items()))
+    return str(fingerprint)
