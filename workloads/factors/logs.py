@@ -41,7 +41,7 @@ class Transition(NamedTuple):
 def read_transitions(data: Data, split: Split) -> Iterator[Transition]:
     check_roles(data.columns, list(USUAL_NAMES))
     for path in files_of(data.source, split, is_table, LAYOUTS):
-        table = _open(path)
+        table = _open(path, data.columns)
         needed = [table.need(r, data.columns, USUAL_NAMES[r]) for r in list(USUAL_NAMES)[:3]]
         chance = table.find("behaviour_prob", data.columns, USUAL_NAMES["behaviour_prob"])
         extra = {n: at for at, n in enumerate(table.names) if TRUE_FACTOR.match(n)}
@@ -60,7 +60,7 @@ def read_transitions(data: Data, split: Split) -> Iterator[Transition]:
 
 def read_queries(path: Path, columns: Mapping[str, str]) -> Iterator[Sample]:
     check_roles(columns, list(USUAL_NAMES))
-    table = _open(path)
+    table = _open(path, columns)
     found = {"state": table.need("state", columns, USUAL_NAMES["state"])}
     for role in ("action", "next_state"):
         if (column := table.find(role, columns, USUAL_NAMES[role])) is not None:
@@ -77,10 +77,14 @@ def check_shape(state: Tensor, like: Tensor) -> None:
         )
 
 
-def _open(path: Path) -> Table:
+def _open(path: Path, columns: Mapping[str, str]) -> Table:
     if is_parquet(path):
         return Parquet(path)
-    sheet = Sheet(path, lambda cells: any(names_an_image(c) or c.startswith("[") for c in cells))
+    sheet = Sheet(
+        path,
+        lambda cells: any(names_an_image(c) or c.startswith("[") for c in cells),
+        expected=[*USUAL_NAMES, *columns.values()],
+    )
     if not sheet.has_header:
         raise ExpertGateError(
             f"{path} has no header above rows of states, which are images' paths or lists such as "

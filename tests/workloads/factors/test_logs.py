@@ -51,6 +51,12 @@ def test_a_spreadsheet_of_paths(tmp_path):
     assert (row.state.max(), row.action, row.next_state.min(), row.chance) == (0, "up", 1, 0.25)
 
 
+def test_a_first_row_without_states_is_named(tmp_path):
+    (tmp_path / "log.csv").write_text("state,action,next_state\nlost,up,lost\n[1],down,[2]\n")
+    with pytest.raises(ExpertGateError, match=r"log\.csv, line 2"):
+        list(read_transitions(Data(tmp_path), "train"))
+
+
 def test_a_query_cannot_name_a_file(tmp_path):
     (tmp_path / "a.png").write_bytes(encoded(Image.new("L", (4, 4))))
     with pytest.raises(ExpertGateError, match="base64"):

@@ -59,6 +59,8 @@ def test_episodes_and_gaps_part_the_rows():
     [
         ("a,b\n1,2\n3,inf", "line 3 has 'inf' for 'b'"),
         ("a,b\n1,2\n,4", "line 3 has nothing for 'a'"),
+        ("a,b\n,2\n3,4", "line 2 has nothing for 'a'"),
+        ("a,b,status\nERR,ERR,ok\n1,2,ok", "line 2 has 'ERR' for 'a'"),
         ("a,b,c\n1,,2\n3,4,5", "line 2 has nothing for 'b'"),
         ("a,b\n1,2\nERR,4", "line 3 has 'ERR' for 'a'"),
         ("a;b\n1,234;2\n3;4", "decimals or thousands"),
