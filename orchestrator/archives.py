@@ -7,7 +7,7 @@ import zlib
 from pathlib import Path
 
 from workloads.errors import ExpertGateError, first_line
-from workloads.reading.files import children, split_named
+from workloads.reading.files import entries
 
 MAX_INDEX_BYTES = 32 << 20
 MAX_GROWTH = 100
@@ -28,7 +28,7 @@ class _Bounded(io.FileIO):
 
 
 def unpack(path: Path, folder: Path) -> Path:
-    """Gives the folder that holds the data. A zip of a folder has one level more."""
+    """Gives the folder that the zip stands for: `birds.zip` may hold `birds/`, or its contents."""
     try:
         with _Bounded(path) as file, zipfile.ZipFile(file, metadata_encoding="utf-8") as archive:
             _check(path, archive.infolist(), shutil.disk_usage(folder).free)
@@ -41,9 +41,9 @@ def unpack(path: Path, folder: Path) -> Path:
         raise ExpertGateError(
             f"{path} cannot be unpacked ({first_line(error)}). Replace it with a sound copy."
         ) from None
-    match children(folder):
-        case [only] if only.is_dir() and (only.name == path.stem or not split_named(only.name)):
-            return only
+    match entries(folder):
+        case [only] if only.is_dir() and only.name == path.stem:
+            return Path(only)
     return folder
 
 

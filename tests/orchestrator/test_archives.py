@@ -1,14 +1,19 @@
+import shutil
 import struct
 import subprocess
 import sys
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
-from orchestrator import Ensemble, ExpertGateError
+from orchestrator import Ensemble, ExpertGateError, archives
 from orchestrator.archives import MAX_INDEX_BYTES, unpack
-from orchestrator.scratch import cache_root
+from orchestrator.scratch import cache_root, scratch_folder
+from tests.workloads.classification.layouts import BY_NAME, CLASSES, PNG, read
+
+PETS = dict.fromkeys(CLASSES, PNG)
 
 
 def zipped(path, members, method=zipfile.ZIP_DEFLATED):
@@ -48,10 +53,16 @@ def test_a_zip_of_a_lone_split_keeps_its_name(tmp_path, folder):
     assert unpack(zipped(tmp_path / "x.zip", {"train/a/1.png": b""}), folder) == folder
 
 
+def test_a_zip_stands_for_the_folder_of_its_own_name(tmp_path, folder):
+    assert (
+        unpack(zipped(tmp_path / "train.zip", {"train/a/1.png": b""}), folder) == folder / "train"
+    )
+
+
 def test_a_name_without_the_utf8_flag_is_read_as_a_mac_wrote_it(tmp_path, folder):
     path = zipped(tmp_path / "x.zip", {"cafEE/1.png": b""})
     path.write_bytes(path.read_bytes().replace(b"EE", "é".encode()))
-    assert unpack(path, folder).name == "café"
+    assert (unpack(path, folder) / "café").is_dir()
 
 
 def test_no_member_lands_outside_the_folder(tmp_path, folder):
@@ -68,6 +79,50 @@ def test_a_member_that_understates_its_size_is_held_to_it(tmp_path, folder):
     with pytest.raises(ExpertGateError, match="cannot be unpacked"):
         unpack(path, folder)
     assert (folder / "a").stat().st_size <= 100
+
+
+@pytest.mark.parametrize(
+    "cause", ["too many files", "not UTF-8", "password", "other than deflate", "times its size"]
+)
+def test_a_refused_zip_is_read_once_it_is_unpacked(tmp_path, folder, monkeypatch, cause):
+    method = zipfile.ZIP_BZIP2 if cause == "other than deflate" else zipfile.ZIP_DEFLATED
+    path = zipped(tmp_path / "x.zip", PETS | {"EE.md": bytes(10**7)}, method)
+    with monkeypatch.context() as patch:
+        match cause:
+            case "too many files":
+                patch.setattr(archives, "MAX_INDEX_BYTES", 100)
+            case "not UTF-8":
+                path.write_bytes(path.read_bytes().replace(b"EE.md", b"\xe9\xe9.md"))
+            case "password":
+                patched(path, b"PK\1\2", 8, 1)
+            case "times its size":
+                patch.setattr(archives, "ALWAYS_ALLOWED_BYTES", 0)
+        with pytest.raises(ExpertGateError, match=f"{cause}.*Unpack it yourself"):
+            unpack(path, folder)
+    with zipfile.ZipFile(path) as archive:
+        archive.extractall(tmp_path / "by hand", PETS)
+    assert read(tmp_path / "by hand") == BY_NAME
+
+
+def test_a_damaged_zip_is_read_once_it_is_replaced(tmp_path, folder):
+    path = zipped(tmp_path / "x.zip", PETS)
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(ExpertGateError, match="Replace it with a sound copy"):
+        unpack(path, folder)
+    assert read(unpack(zipped(path, PETS), folder)) == BY_NAME
+
+
+def test_a_zip_that_overfills_the_cache_is_read_with_a_larger_one(tmp_path, monkeypatch):
+    def usage(path):
+        return SimpleNamespace(free=10**6 if tmp_path / "large" in path.parents else 0)
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    path = zipped(tmp_path / "x.zip", PETS)
+    with scratch_folder() as small, pytest.raises(ExpertGateError, match="in EXPERTGATE_CACHE"):
+        unpack(path, small)
+    monkeypatch.setenv("EXPERTGATE_CACHE", str(tmp_path / "large"))
+    with scratch_folder() as large:
+        assert read(unpack(path, large)) == BY_NAME
 
 
 CAPPED = """

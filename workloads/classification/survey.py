@@ -7,11 +7,12 @@ from unicodedata import normalize
 from torch import Tensor
 
 from workloads.base import Advance, Data, Sample, Survey
-from workloads.classification.data.sources import read_split
+from workloads.classification.data.label_files import MIN_IMAGES
+from workloads.classification.data.layout import Layout
+from workloads.classification.data.sources import layout_of
 from workloads.errors import ExpertGateError, about
 from workloads.reading.images import to_pixels
 
-MIN_IMAGES = 10
 NAMED_FAULTS = 5
 
 
@@ -20,7 +21,8 @@ def survey(data: Data, advance: Advance) -> Survey:
     counts: Counter[str] = Counter()
     validation: Counter[str] = Counter()
     faults, labels = [], set()
-    for sample, validation_only in _samples(data):
+    layout = layout_of(data)
+    for sample, validation_only in _samples(layout):
         if fault := _fault(sample):
             faults.append(fault)
             labels |= {sample.truth} - {None}
@@ -43,12 +45,14 @@ def survey(data: Data, advance: Advance) -> Survey:
             f"The class {untaught[0]!r} is in the validation split but not in the training split. "
             "Check its spelling, or add training images of it."
         )
-    return Survey(counts.total() + validation.total(), frozenset(counts), faults)
+    notes = layout.notes + layout.options.notes()
+    return Survey(counts.total() + validation.total(), frozenset(counts), faults, notes)
 
 
 def training_samples(data: Data) -> Iterator[tuple[Sample, bool]]:
     """Each sample, and whether the user set it aside for validation."""
-    return (pair for pair in _samples(data) if not (data.skip_unreadable and _fault(pair[0])))
+    pairs = _samples(layout_of(data))
+    return (pair for pair in pairs if not (data.skip_unreadable and _fault(pair[0])))
 
 
 def sample_pixels(sample: Sample, size: int) -> Tensor:
@@ -56,9 +60,10 @@ def sample_pixels(sample: Sample, size: int) -> Tensor:
         return to_pixels(sample.load(), size)
 
 
-def _samples(data: Data) -> Iterator[tuple[Sample, bool]]:
-    yield from ((sample, False) for sample in read_split(data, "train"))
-    yield from ((sample, True) for sample in read_split(data, "validation"))
+def _samples(layout: Layout) -> Iterator[tuple[Sample, bool]]:
+    train, validation = layout.read("train"), layout.read("validation")  # both are checked here
+    yield from ((sample, False) for sample in train)
+    yield from ((sample, True) for sample in validation)
 
 
 def _fault(sample: Sample) -> str | None:

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from os import PathLike
 from pathlib import Path
 from typing import Literal
@@ -26,26 +27,19 @@ SPLIT_NAMES: dict[str, Split] = {
 }
 
 
+def words(name: str) -> list[str]:
+    """The words of a name in lower case, however they are joined: `seg_train`, `JPEGImages`."""
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
 def split_named(name: str) -> Split | None:
     """The split that a name speaks of, as `Train`, `seg_train` and `train-0001.parquet` do."""
-    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
+    return next((SPLIT_NAMES[word] for word in reversed(words(name)) if word in SPLIT_NAMES), None)
 
 
-def split_files(root: Path, files: list[Path]) -> dict[Split, list[Path]]:
-    """The files of each split, as in `data/train-00000-of-00002.parquet` or `train/0.parquet`."""
-    _check_shards(files)
-    splits: dict[Split, list[Path]] = {}
-    for file in files:
-        if split := split_named(str(file.relative_to(root))):
-            splits.setdefault(split, []).append(file)
-    for first, *rest in splits.values() if splits else [files]:
-        if other := next((file for file in rest if file.parent != first.parent), None):
-            raise ExpertGateError(
-                f"{first} and {other} are in different folders, so they may be different tasks. "
-                "Give each task's folder on its own, or move one task's files into one folder."
-            )
-    return splits
+def split_of(relative: Path) -> Split | None:
+    """The split of the outermost part of a path that is named for one."""
+    return next(filter(None, map(split_named, relative.parts)), None)
 
 
 def files_of(
@@ -59,8 +53,8 @@ def files_of(
         raise ExpertGateError(f"{root} holds nothing that can be read. {layouts}")
     if split is None:
         return files
-    _check_shards(files)
-    splits = {file: _split_of(file.relative_to(root)) for file in files}
+    check_shards(files)
+    splits = {file: split_of(file.relative_to(root)) for file in files}
     if not any(splits.values()):
         return [] if split == "validation" else files
     if stray := next((file for file in files if not splits[file]), None):
@@ -74,7 +68,7 @@ def files_of(
     return [file for file in files if splits[file] == split]
 
 
-def _check_shards(files: list[Path]) -> None:
+def check_shards(files: list[Path]) -> None:
     """A lone shard may have been chosen. Some but not all are a download that was cut short."""
     sets = Counter(
         (file.with_name(SHARD.sub("-*", file.name)), int(found[2]))
@@ -89,10 +83,6 @@ def _check_shards(files: list[Path]) -> None:
             )
 
 
-def _split_of(relative: Path) -> Split | None:
-    return next(filter(None, map(split_named, relative.parts)), None)
-
-
 def existing(name: str | PathLike[str]) -> Path:
     path = Path(name).expanduser()
     if not path.exists():
@@ -100,21 +90,30 @@ def existing(name: str | PathLike[str]) -> Path:
     return path
 
 
-def children(folder: Path) -> list[Path]:
+def entries(folder: Path) -> list[os.DirEntry[str]]:
     """A folder's entries in order, without litter, or links back up to where it lies."""
-    names, real = sorted(path.name for path in folder.iterdir()), folder.resolve()
-    paths = (folder / name for name in names if not name.startswith(LITTER))
-    return [p for p in paths if not (p.is_symlink() and real.is_relative_to(os.path.realpath(p)))]
+    real = folder.resolve()
+    return [
+        entry
+        for entry in sorted(os.scandir(folder), key=attrgetter("name"))
+        if not entry.name.startswith(LITTER)
+        and not (entry.is_symlink() and real.is_relative_to(os.path.realpath(entry)))
+    ]
+
+
+def check_link(path: Path) -> None:
+    """Refuses a broken link that may have been a folder. A broken file is named when it is read."""
+    if not (path.suffix or path.exists()):
+        raise ExpertGateError(f"{path} is a link to nothing. Mend it, or remove it.")
 
 
 def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Every file below a folder. Links are followed, but not round in a circle."""
     real = folder.resolve()
     if real not in above:
-        for path in children(folder):
-            if path.is_dir():
+        for entry in entries(folder):
+            if (path := folder / entry.name).is_dir():
                 yield from walk(path, above | {real})
-            elif path.suffix or path.exists():
-                yield path
             else:
-                raise ExpertGateError(f"{path} is a link to nothing. Mend it, or remove it.")
+                check_link(path)
+                yield path

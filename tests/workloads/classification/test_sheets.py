@@ -93,5 +93,5 @@ def test_a_sheet_beside_class_folders_must_be_asked_for(tmp_path):
     with pytest.raises(ExpertGateError, match="could be the names of the folders"):
         read(tmp_path)
     assert read(sheet) == [(tmp_path / "left/0.png", "a")]
-    with pytest.raises(ExpertGateError, match=r"could be in .*left or in .*right"):
+    with pytest.raises(ExpertGateError, match=r"could name .*left/0.png or .*right/0.png"):
         read(write(tmp_path, "path,label\n0.png,a\n", folders=[]))

@@ -67,26 +67,6 @@ def test_litter_is_neither_class_nor_sample(tmp_path):
     assert len(list(read_inputs(Data(tmp_path)))) == 1
 
 
-@pytest.mark.parametrize(
-    ("names", "message"),
-    [
-        (["a/1.png", "2.png"], "2.png is in no class folder"),
-        (["train/a/1.png", "test/a/1.png", "dev/a/1.png"], "dev holds the same classes"),
-        (["train_images/a/1.png", "train_masks/a/1.png"], "may hold different things"),
-        ([f"train-0000{n}-of-00003.parquet" for n in (0, 2)], "Only 2 of the 3 shards"),
-        (["train/1.png", "test/1.png"], "in no class folder"),
-        (["train/a/1.png", "extra/a/1.png"], "could be a split or a class"),
-        (["test/a/1.png"], "no train split"),
-        (["zip/a/1.png", "zip/b/1.png"], "give .*zip instead"),
-        (["a/train/x/1.png", "a/test/x/1.png", "b/train/x/1.png"], "looks like a task"),
-        (["a/train.parquet", "b/train.parquet"], "may be different tasks"),
-    ],
-)
-def test_an_ambiguous_layout_is_refused(tmp_path, names, message):
-    with pytest.raises(ExpertGateError, match=message):
-        labels(tree(tmp_path, *names))
-
-
 def test_a_class_is_not_lost_because_none_of_its_pictures_can_be_read(tmp_path):
     tree(tmp_path, "a/1.png", "b/1.png", "boxes/1.xml")
     for name in ("a/1.CR3", "boxes/1.xml"):

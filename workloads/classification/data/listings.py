@@ -1,149 +1,294 @@
 """Tables of images, or their paths, and labels."""
 
-from collections.abc import Iterator, Mapping
-from functools import cached_property, partial
-from itertools import islice
-from pathlib import Path, PurePosixPath
-from typing import Any
+import os
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property, partial
+from itertools import islice, repeat
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from workloads.base import Sample
+from workloads.classification.data.folders import file_sample, unlabelled_or_class
+from workloads.classification.data.labels import (
+    LABEL_NAMES,
+    Labels,
+    NoLabelsError,
+    are_distinct,
+    check_no_boxes,
+    read_labels,
+)
+from workloads.classification.data.locator import Locator, is_image_reference
+from workloads.classification.data.options import Options
+from workloads.classification.data.tree import means_unlabelled
 from workloads.errors import ExpertGateError
-from workloads.reading.files import SPLIT_NAMES, Split, children, split_named
-from workloads.reading.images import in_cell, names_an_image
-from workloads.reading.tables import Parquet, Row, Sheet, Table, is_parquet
+from workloads.reading.files import Split, split_named, split_of, words
+from workloads.reading.images import in_cell
+from workloads.reading.objects import is_json
+from workloads.reading.tables import (
+    JsonTable,
+    Parquet,
+    Sheet,
+    Table,
+    is_json_lines,
+    is_parquet,
+    is_sheet,
+    is_table,
+    plain,
+)
 
-USUAL_NAMES = {
-    "image": ("img", "path", "image path", "file path", "file paths", "file name", "file"),
-    "label": ("labels", "fine label", "class", "class name", "category"),
-    "split": ("subset", "set", "partition", "usage", "data set"),
-}
+ROLES = ("image", "label", "split")
+IMAGE_NAMES = ("img", "path", "image path", "file path", "file paths", "file name", "file")
+SPLIT_NAMES = ("subset", "set", "partition", "usage", "data set")
+ID_WORDS = ("image", "img", "file", "photo", "id", "name")
+"""Words in the name of a column of ids, the likeliest first."""
 PROBED_ROWS = 20
+NAMED_ROWS = 5
 
 
-def sheet_of_images(path: Path) -> Sheet:
-    return Sheet(path, lambda cells: any(map(names_an_image, cells)))
+class UnrelatedTableError(ExpertGateError):
+    """A table lists no images."""
+
+
+class Entry(NamedTuple):
+    """A row, without the bytes of its image."""
+
+    place: str
+    file: Path | None
+    """None if the table holds the image itself, or the cell is empty."""
+    labels: list[str]
+    split: Split | None
+
+
+def may_list_images(path: Path) -> bool:
+    """Whether it is in a format that is read as a table."""
+    return is_table(path) or is_json_lines(path) or is_json(path)
 
 
 class Listing:
-    def __init__(self, path: Path, columns: Mapping[str, str]) -> None:
-        self._table: Table = Parquet(path) if is_parquet(path) else sheet_of_images(path)
-        self._given = columns
-        if not self._table.names:
-            raise ExpertGateError(
-                f"{path} names no image file in its first lines. "
-                "Give each row an image's path, with its extension."
+    """A table with a column of images. `split` is the one that its own path names, if any."""
+
+    def __init__(
+        self, path: Path, options: Options, locator: Locator, split: Split | None = None
+    ) -> None:
+        self.path, self.split = path, split
+        self._options, self._locator = options, locator
+        self._table = self._open()
+        self._image = self._image_column()
+        self.image_column = self._table.names[self._image]
+        first = next(filter(None, self._table.column(self._image)), None)
+        self.holds_images = first is not None and not _reference(first)
+        """Whether the cells are encoded images, not references to files."""
+        if not self.holds_images and not any(map(self._is_reference, self._references)):
+            raise self._names_no_image()
+
+    @cached_property
+    def labels(self) -> Labels:
+        labels = read_labels(self._table, (self._image, self._split_column), self._options)
+        if not self.holds_images and "label" not in self._options.columns:
+            check_no_boxes(self._table, labels.column)
+        return labels
+
+    def check_labelled(self) -> None:
+        """Refuses a table without labels, or one that numbers classes and not images."""
+        if not any((labels := self.labels).rows):
+            raise NoLabelsError(f"No row of {self.path} has a label. Give each one a label.")
+        are_numbers = not self.holds_images and all(map(str.isdigit, self._references))
+        if are_numbers and len(labels.rows) > 1 and are_distinct(labels):
+            raise UnrelatedTableError(
+                f"{self.path} looks like a list of classes. Add a table of paths and labels."
             )
 
-    def splits(self) -> set[Split]:
-        """Those that its rows are sorted into, by a column or by their paths' folders."""
-        if self._split is not None:
-            return set(map(_split, self._table.rows([self._split])))
-        if not isinstance(self._table, Sheet):
-            return set()
-        found = {_folders_split(row.cells[0]) for row in self._table.rows([self._image])}
-        return set() if None in found or len(found) < 2 else set(filter(None, found))
-
-    def labelled(self, split: Split | None = None) -> Iterator[Sample]:
-        categories = self._table.categories(self._label)
-        sorter = self._image if self._split is None else self._split
-        for place, (image, label, part) in self._table.rows([self._image, self._label, sorter]):
-            if split and split != (
-                _folders_split(part) if self._split is None else _split(Row(place, [part]))
-            ):
-                continue
-            yield self._sample(place, image, _label(place, label, categories))
+    @cached_property
+    def entries(self) -> list[Entry]:
+        """The rows that the user has not left out."""
+        labels = self.labels.rows
+        places = [row.place for row in self._table.rows([])]
+        files = [None] * len(places) if self.holds_images else self._files
+        splits = self._splits(places, files)
+        entries = map(Entry._make, zip(places, files, labels, splits, strict=True))
+        return [each for each in entries if not (each.file and self._options.excludes(each.file))]
 
     def inputs(self) -> Iterator[Sample]:
-        for place, [image] in self._table.rows([self._image]):
-            yield self._sample(place, image)
+        """Every row's image, without a label."""
+        self.check_found()
+        files = repeat(None) if self.holds_images else self._files
+        for file, (place, [cell]) in zip(files, self._table.rows([self._image]), strict=False):
+            if not (file and self._options.excludes(file)):
+                yield self._sample(place, file, cell)
 
-    def _sample(self, place: str, cell: Any, label: str | None = None) -> Sample:
-        is_path = isinstance(self._table, Sheet) and cell
-        name = str(self._folder / _posix(cell)) if is_path else place
-        return Sample(name, partial(in_cell, cell, self._folder), label)
+    def samples(self, entries: dict[str, Entry]) -> Iterator[Sample]:
+        """The samples of those rows that are among the entries, which are keyed by place."""
+        for place, [cell] in self._table.rows([self._image]):
+            if entry := entries.get(place):
+                if fault := _fault(entry):
+                    yield Sample.failing(place, ExpertGateError(f"This row {fault}."))
+                else:
+                    yield self._sample(place, entry.file, cell, entry.labels[0])
 
-    def _find(self, role: str) -> int | None:
-        return self._table.find(role, self._given, USUAL_NAMES[role])
+    def check_found(self) -> None:
+        """Refuses a table none of whose files are there, as skipping them would be no remedy."""
+        if not self.holds_images and not any(map(os.path.exists, filter(None, self._files))):
+            raise ExpertGateError(
+                f"None of the images that {self.path} names can be found, such as "
+                f"{next(filter(None, self._references))!r}. Put them on this machine, as a URL is "
+                "never fetched, and name their folder with --images DIR."
+            )
 
-    @cached_property
-    def _image(self) -> int:
-        if (found := self._find("image")) is not None:
+    def _sample(self, place: str, file: Path | None, cell: Any, label: str | None = None) -> Sample:
+        if file:
+            return file_sample(file, label)
+        return Sample(place, partial(in_cell, cell, self.path.parent), label)
+
+    def _open(self) -> Table:
+        if not is_sheet(self.path):
+            return Parquet(self.path) if is_parquet(self.path) else JsonTable(self.path)
+        expected = ["image", "id", *IMAGE_NAMES, *LABEL_NAMES, *self._options.columns.values()]
+        sheet = Sheet(self.path, lambda cells: any(map(is_image_reference, cells)), expected)
+        if not sheet.names:
+            sheet = Sheet(self.path, lambda cells: any(map(self._locator.knows, cells)), expected)
+        return sheet
+
+    def _image_column(self) -> int:
+        table = self._table
+        if not table.names:
+            raise self._names_no_image()
+        if (found := table.find("image", self._options.columns, IMAGE_NAMES)) is not None:
             return found
-        example = self._table.example if isinstance(self._table, Sheet) else []
-        likely = [place for place, cell in enumerate(example) if names_an_image(cell)]
-        if len(likely) != 1 or likely[0] >= len(self._table.names):
-            raise self._table.lacks("image")
-        return likely[0]
+        head = [row.cells for row in islice(table.rows(range(len(table.names))), PROBED_ROWS)]
+        columns = dict(enumerate(zip(*head, strict=True)))
+        if paths := [at for at, cells in columns.items() if any(map(is_image_reference, cells))]:
+            if len(paths) > 1:
+                raise table.lacks("image")
+            return paths[0]
+        ids = [at for word in ID_WORDS for at in columns if word in words(table.names[at])]
+        for at in [0] if isinstance(table, Sheet) and not table.has_header else ids:
+            if any(self._locator.knows(_reference(cell)) for cell in columns[at]):
+                return at
+        raise UnrelatedTableError(table.lacks("image"))
+
+    def _is_reference(self, reference: str) -> bool:
+        return is_image_reference(reference) or self._locator.knows(reference)
+
+    def _names_no_image(self) -> UnrelatedTableError:
+        return UnrelatedTableError(
+            f"{self.path} names no image file in its first lines. Give each row an image's path "
+            "or, if the rows have ids, name the images' folder with --images DIR."
+        )
 
     @cached_property
-    def _label(self) -> int:
-        if (found := self._find("label")) is not None:
-            return found
-        taken = (self._image, self._split)
-        others = [at for at, name in enumerate(self._table.names) if name and at not in taken]
-        if len(others) != 1:
-            raise self._table.lacks("label")
-        return others[0]
+    def _references(self) -> list[str]:
+        return list(map(_reference, self._table.column(self._image)))
 
     @cached_property
-    def _split(self) -> int | None:
+    def _files(self) -> list[Path | None]:
+        return self._locator.locate(self.path, self._references)
+
+    @cached_property
+    def _split_column(self) -> int | None:
         """A column with such a name may be about something else, unless the user gave it."""
-        if (found := self._find("split")) is None or "split" in self._given:
+        columns = self._options.columns
+        if (found := self._table.find("split", columns, SPLIT_NAMES)) is None or "split" in columns:
             return found
-        values = (str(row.cells[0]) for row in self._table.rows([found]))
-        is_label = found == self._find("label")
+        is_label = "label" in columns and plain(columns["label"]) == plain(self._table.names[found])
+        values = map(str, self._table.column(found))
         return found if not is_label and any(map(split_named, values)) else None
 
-    @cached_property
-    def _folder(self) -> Path:
-        """Where relative paths start: beside the table or, failing that, one step from there."""
-        own = self._table.path.parent
-        if not isinstance(self._table, Sheet):
-            return own
-        paths = [_posix(r.cells[0]) for r in islice(self._table.rows([self._image]), PROBED_ROWS)]
-        near = [own, *filter(Path.is_dir, children(own)), own.absolute().parent]
-        found = [folder for folder in near if any((folder / path).is_file() for path in paths)]
-        if not found or found[0] == own:
-            return own
-        split = split_named(self._table.path.stem)
-        first, *rest = [f for f in found if split and split_named(f.name) == split] or found
-        if rest:
-            raise ExpertGateError(
-                f"The files that {self._table.path} names could be in {first} or in {rest[0]}. "
-                "Start each path from the table's own folder."
-            )
-        return first
+    def _splits(self, places: list[str], files: Sequence[Path | None]) -> Sequence[Split | None]:
+        """From the split column, else from the table's name, else from the images' folders."""
+        if self._split_column is not None:
+            cells = list(map(str, self._table.column(self._split_column)))
+            named = {cell: split_named(cell) for cell in set(cells)}
+            if self.split is None or len(set(named.values()) - {None}) > 1:
+                for place, cell in zip(places, cells, strict=True):
+                    if not named[cell]:
+                        raise ExpertGateError(
+                            f"{place} is in the split {cell!r}. Write train, validation or test."
+                        )
+                return [named[cell] for cell in cells]
+        if self.split is None:
+            splits = _splits_by_folder(files, self.labels.rows)
+            if len(set(splits) - {None}) > 1:
+                for place, file, split in zip(places, files, splits, strict=True):
+                    if file and not split and file.exists() and not self._options.excludes(file):
+                        raise ExpertGateError(
+                            f"{place} names an image in no split's folder, though other rows do. "
+                            "Add a column 'split' that says train, validation or test."
+                        )
+                return [split or "train" for split in splits]  # so that a faulty row is named
+        return [self.split] * len(places)
 
 
-def _split(row: Row) -> Split:
-    if not (split := split_named(str(row.cells[0]))):
-        raise ExpertGateError(
-            f"{row.place} is in the split {row.cells[0]!r}. Write train, validation or test."
+def read_listings(
+    listings: Sequence[Listing], split: Split | None, options: Options
+) -> Iterator[Sample]:
+    """Checks at once the labels of one split's rows, then gives each image once."""
+    entries = _without_unlabelled(merged_entries(listings, split), options)
+    for listing in listings:
+        listing.check_found()
+    if not options.skip_unreadable:
+        _check_labels(entries, listings, options)
+    by_place = {entry.place: entry for entry in entries}
+    return (sample for listing in listings for sample in listing.samples(by_place))
+
+
+def merged_entries(listings: Sequence[Listing], split: Split | None) -> list[Entry]:
+    """One split's entries. An image that is listed again keeps its first, with all its labels."""
+    merged: dict[Path | str, Entry] = {}
+    for entry in (each for listing in listings for each in listing.entries if each.split == split):
+        first = merged.setdefault(key := entry.file or entry.place, entry)
+        if first is not entry:
+            merged[key] = first._replace(labels=list(dict.fromkeys(first.labels + entry.labels)))
+    return list(merged.values())
+
+
+def _without_unlabelled(entries: list[Entry], options: Options) -> list[Entry]:
+    labels = sorted({label for entry in entries for label in entry.labels})
+    for label in filter(means_unlabelled, labels):
+        if options.exclude.match_label(label):
+            entries = [entry for entry in entries if entry.labels != [label]]
+        elif not options.as_class.match_label(label):
+            place = next(entry.place for entry in entries if label in entry.labels)
+            raise unlabelled_or_class(f"rows such as {place}", label, options)
+    return entries
+
+
+def _check_labels(entries: list[Entry], listings: Sequence[Listing], options: Options) -> None:
+    if faulty := [entry for entry in entries if _fault(entry)]:
+        lines = [f"{entry.place} {_fault(entry)}." for entry in faulty[:NAMED_ROWS]]
+        if len(faulty) > NAMED_ROWS:
+            lines.append(f"And {len(faulty) - NAMED_ROWS:,} more.")
+        lines.append(
+            "Give each image one label, or drop its rows. "
+            "To learn from the rest, add --skip-unreadable."
         )
-    return split
+        if cell := next((cell for listing in listings for cell in listing.labels.joined), None):
+            lines.append(f"If {cell!r} is one class, add {options.as_class.for_names([cell])}.")
+        raise ExpertGateError("\n".join(lines))
 
 
-def _folders_split(path: str) -> Split | None:
-    folders = PurePosixPath(_posix(path).lower()).parent.parts
-    return next((SPLIT_NAMES[name] for name in reversed(folders) if name in SPLIT_NAMES), None)
+def _fault(entry: Entry) -> str | None:
+    if len(entry.labels) > 1:
+        image = entry.file.name if entry.file else "its image"
+        return f"lists {image}, which has several labels: {', '.join(map(repr, entry.labels))}"
+    return None if entry.labels else "has no usable label"
 
 
-def _label(place: str, value: Any, categories: list[str] | None) -> str:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if categories and isinstance(value, int):
-        value = categories[value] if 0 <= value < len(categories) else None
-    if not isinstance(value, str | int) or value == "":
-        raise ExpertGateError(
-            f"{place} has no usable label. "
-            "Give every row one class name or number, or drop the row."
-        )
-    if "\n" in str(value):
-        raise ExpertGateError(
-            f"{place} ends a label that runs over several lines. Look for a stray quote above it."
-        )
-    return str(value)
+def _splits_by_folder(files: Sequence[Path | None], labels: list[list[str]]) -> list[Split | None]:
+    """The split of each file's outermost folder that is named for one, below those they share."""
+    folders = {file.parent.absolute() for file in files if file}
+    shared = len(Path(os.path.commonpath(folders)).parts) if folders else 0
+
+    @cache
+    def split_at(folder: Path, *own_labels: str) -> Split | None:
+        names = folder.absolute().parts[shared:]
+        return split_of(Path(*(names[:-1] if folder.name in own_labels else names)))
+
+    pairs = zip(files, labels, strict=True)
+    return [split_at(file.parent, *own) if file else None for file, own in pairs]
 
 
-def _posix(path: str) -> str:
-    return path.replace("\\", "/")
+def _reference(cell: Any) -> str:
+    """The path, URL or id in a cell. Empty if it holds an image's bytes, or nothing."""
+    if isinstance(cell, dict):
+        cell = None if cell.get("bytes") else cell.get("path")
+    return str(cell) if isinstance(cell, str | int) else ""

@@ -1,0 +1,198 @@
+"""Finds a table's labels, in one column or in one-hot columns, and reads each row's."""
+
+import ast
+import json
+import re
+import shlex
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from itertools import compress, islice
+from typing import Any, NamedTuple
+
+from workloads.classification.data.annotations import CLASSIFY
+from workloads.classification.data.locator import is_image_reference
+from workloads.classification.data.options import Options
+from workloads.errors import ExpertGateError
+from workloads.reading.files import words
+from workloads.reading.tables import Table, plain
+
+LABEL_NAMES = ("label", "labels", "fine label", "class", "class name", "category", "choice")
+BOOKKEEPING = re.compile(
+    r"id|index|unnamed:0|indexlevel0|width|height"
+    r"|annotator|annotationid|createdat|updatedat|leadtime|agreement"
+)
+FREE_TEXT = re.compile(r"text|captions?|description|prompt|notes?|comments?|url|date")
+BOXES = re.compile(r"[xy](min|max)|b?box(es)?|objects|segmentation|encodedpixels")
+SEVERAL = re.compile(r"[\s,;|]+")
+PROBED_ROWS = 100
+MOSTLY = 0.9
+"""Beside other columns, those of 0 and 1 are one-hot if this share of rows has a single 1."""
+MIN_DISTINCT = 10
+"""A column with this many values, none of them repeated, holds ids or captions and not classes."""
+
+
+class NoLabelsError(ExpertGateError):
+    """A table lists images, but has no column that is clearly their label."""
+
+
+class Labels(NamedTuple):
+    rows: list[list[str]]
+    """Each row's labels. A sound row has one."""
+    column: str | None = None
+    """None for one-hot columns."""
+    joined: Sequence[str] = ()
+    """The cells that were split into several labels, although they could be one."""
+    notes: Sequence[str] = ()
+
+
+def read_labels(table: Table, taken: Collection[int | None], options: Options) -> Labels:
+    """`taken` are the columns that have other roles."""
+    if "label" in options.columns:
+        try:
+            column = table.need("label", options.columns)
+        except ExpertGateError as error:
+            raise NoLabelsError(error) from None
+        return _from_column(table, column, options)
+    free = [at for at, name in enumerate(table.names) if name and at not in taken]
+    if table.path.name == "_classes.csv":
+        return _from_one_hot(
+            table, free
+        )  # Roboflow's columns are classes, whatever their names and number
+    usual = (table.find(name, {}) for name in LABEL_NAMES)
+    if named := [at for at in usual if at is not None and at in free]:
+        return _from_named(table, named, free, options)
+    return _from_unnamed(table, free, options)
+
+
+def check_no_boxes(table: Table, label: str | None = None) -> None:
+    """Refuses a table that has columns of boxes. `label` is its column of classes, if any."""
+    if boxes := next((name for name in table.names if BOXES.fullmatch(plain(name))), None):
+        raise ExpertGateError(
+            f"{table.path} is detection or segmentation data: it has the column {boxes!r}. "
+            + CLASSIFY
+            + (f" If each image has just one class, add {column_option(label)}." if label else "")
+        )
+
+
+def column_option(name: str, role: str = "label") -> str:
+    """The option as it is typed to choose a column."""
+    return f"--column {shlex.quote(f'{role}={name}')}"
+
+
+def _from_named(table: Table, named: list[int], free: list[int], options: Options) -> Labels:
+    first, *rest = (_from_column(table, at, options) for at in named)
+    for other in rest:
+        pairs = {(tuple(a), tuple(b)) for a, b in zip(first.rows, other.rows, strict=True)}
+        if not len(pairs) == len(dict(pairs)) == len({b for _, b in pairs}):
+            choices = " or ".join(column_option(str(each.column)) for each in (first, other))
+            raise ExpertGateError(
+                f"The labels in {table.path} could be the column {first.column!r} or "
+                f"{other.column!r}, which sort the images differently. Choose with {choices}."
+            )
+    names = (table.names[at] for at in free if at != named[0])
+    unused = [name for name in names if not set(words(name)).isdisjoint(LABEL_NAMES)]
+    note = (
+        f"The labels are those in the column {first.column!r}, not {', '.join(map(repr, unused))}."
+    )
+    return first._replace(notes=[note] if unused else [])
+
+
+def _from_unnamed(table: Table, free: list[int], options: Options) -> Labels:
+    """One-hot columns, or the only column that could hold labels."""
+    check_no_boxes(table)
+    free = [at for at in free if not BOOKKEEPING.fullmatch(plain(table.names[at]))]
+    head = zip(*(row.cells for row in islice(table.rows(free), PROBED_ROWS)), strict=True)
+    flags = [at for at, cells in zip(free, head, strict=False) if _are_flags(cells)]
+    free = [at for at in free if at in flags or not FREE_TEXT.fullmatch(plain(table.names[at]))]
+    if len(flags) > 1:
+        labels = _from_one_hot(table, flags)
+        if flags == free:
+            return labels
+        if sum(len(row) == 1 for row in labels.rows) > MOSTLY * len(labels.rows):
+            unused = ", ".join(repr(table.names[at]) for at in free if at not in flags)
+            return labels._replace(notes=[f"The labels are the one-hot columns, not {unused}."])
+    if len(free) == 1:
+        labels = _from_column(table, free[0], options)
+        is_filled = sum(map(bool, labels.rows)) > len(labels.rows) / 2
+        if is_filled and (len(labels.rows) < MIN_DISTINCT or not are_distinct(labels)):
+            return labels
+    raise NoLabelsError(
+        f"{table.path} has no 'label' column, only {', '.join(map(repr, table.names))}. "
+        "Add one, or name the column of classes with --column label=NAME."
+    )
+
+
+def are_distinct(labels: Labels) -> bool:
+    """Whether no two rows have the same label."""
+    return len(set(map(tuple, labels.rows))) == len(labels.rows)
+
+
+def _are_flags(cells: Sequence[Any]) -> bool:
+    """Most will do, so that a faulty cell is named with its row."""
+    filled = [cell for cell in cells if cell not in ("", None)]
+    return sum(_flag(cell) is not None for cell in filled) > len(filled) / 2
+
+
+def _flag(cell: Any) -> bool | None:
+    """None if the cell is neither 0 nor 1. An empty one is 0."""
+    with suppress(ValueError, TypeError):
+        return {0.0: False, 1.0: True}.get(float(cell or 0))
+    return {"false": False, "true": True}.get(str(cell).lower())
+
+
+def _from_one_hot(table: Table, columns: list[int]) -> Labels:
+    names = [table.names[at] for at in columns]
+    rows = (list(map(_flag, row.cells)) for row in table.rows(columns))
+    return Labels([[] if None in flags else list(compress(names, flags)) for flags in rows])
+
+
+def _from_column(table: Table, column: int, options: Options) -> Labels:
+    name, categories = table.names[column], table.categories(column)
+    rows = [_in_cell(place, cell, categories) for place, [cell] in table.rows([column])]
+    labels = {label for row in rows for label in row}
+    joined = {} if categories else _joined(labels, are_tags=plain(name) == "tags")
+    if list(filter(options.as_class.match_label, joined)):
+        joined = {}
+    rows = [[part for label in row for part in joined.get(label, [label])] for row in rows]
+    return Labels(rows, name, sorted(joined))
+
+
+def _joined(labels: set[str], are_tags: bool) -> dict[str, list[str]]:
+    """The labels that are several, as "cat dog" is where "cat" and "dog" are labels too."""
+    parts = {label: SEVERAL.split(label) for label in labels}
+    return {
+        label: own
+        for label, own in parts.items()
+        if len(own) > 1 and (are_tags or labels.issuperset(own))
+    }
+
+
+def _in_cell(place: str, cell: Any, categories: list[str] | None) -> list[str]:
+    match _parsed(cell):
+        case None | "":
+            return []
+        case {"choices": list(values)} | list(values):
+            return [label for value in values for label in _in_cell(place, value, categories)]
+        case float(number):
+            return _in_cell(place, int(number), categories) if number.is_integer() else []
+        case int(index) if categories:
+            return [categories[index]] if 0 <= index < len(categories) else []
+        case str(label) if "\n" in label:
+            raise ExpertGateError(
+                f"{place} ends a label that runs over several lines. "
+                "Look for a stray quote above it."
+            )
+        case str(label) | int(label) if not is_image_reference(label):
+            return [str(label)]
+    raise ExpertGateError(
+        f"{place} is detection or segmentation data: its label is a box or a mask. {CLASSIFY}"
+    )
+
+
+def _parsed(cell: Any) -> Any:
+    """A list or an object that a CSV holds as text, as Label Studio and pandas write them."""
+    if isinstance(cell, str) and cell.startswith(('{"', '["', "[{", "['", "[]")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                return parse(cell)
+    return cell
