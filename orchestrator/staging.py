@@ -46,8 +46,9 @@ class Staging:
             source = self._download(source)
         if isinstance(source, str | PathLike):
             path = Path(source).expanduser()
-            if path.suffix.lower() == ".zip" and path.is_file():
-                return self._unpack(path)
+            for archive in (path, *path.parents):
+                if archive.suffix.lower() == ".zip" and archive.is_file():
+                    return self._unpack(archive, path.relative_to(archive))
         return source
 
     def _download(self, url: str) -> Path:
@@ -65,11 +66,13 @@ class Staging:
             return folder / name / key
         raise ExpertGateError(f"{url} does not exist. Check the address.")
 
-    def _unpack(self, path: Path) -> Path:
+    def _unpack(self, path: Path, inside: Path) -> Path:
+        """Gives the zip's data or, as messages name its parts, a path that goes on inside it."""
         begin(self._progress, f"unpacking {self.original(str(path))}")
         folder = self._cleanup.enter_context(scratch_folder())
         self._origins[str(folder)] = str(path)
-        return unpack(path, folder)
+        top = unpack(path, folder)
+        return folder / inside if inside.parts else top
 
 
 @contextmanager

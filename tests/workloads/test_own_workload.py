@@ -30,6 +30,11 @@ def test_it_is_installed_learned_and_served(tmp_path, monkeypatch):
     assert run("init", "--workload", "prices").returncode == 0
     learned = json_lines(run("learn", "north.csv", "south.csv", "--json"))
     assert [task["parent"] for task in learned] == [None, "north"]
+    assert json_lines(run("learn", "north.csv", "--json"))[0]["unchanged"]
+    assert "already has a task" in run("learn", "north=south.csv").stderr
+    Path("flat.json").write_text("[59.9, 80]")
+    undrawn = run("predict", "flat.json", "--pictures", "drawn")
+    assert (undrawn.returncode, "None of the answers has a picture" in undrawn.stderr) == (1, True)
     [metrics] = json_lines(run("evaluate", "north.csv", "south.csv", "--json"))
     assert metrics["error"] < 5000
     with serving() as url:

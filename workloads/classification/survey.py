@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from unicodedata import normalize
 
+from PIL import Image
 from torch import Tensor
 
 from workloads.base import Advance, Data, Sample, Survey
@@ -11,7 +13,8 @@ from workloads.classification.data.label_files import MIN_IMAGES
 from workloads.classification.data.layout import Layout
 from workloads.classification.data.sources import layout_of
 from workloads.errors import ExpertGateError, about
-from workloads.reading.images import to_pixels
+from workloads.fingerprint import Fingerprint
+from workloads.reading.images import Source, to_pixels
 
 NAMED_FAULTS = 5
 
@@ -20,7 +23,7 @@ def survey(data: Data, advance: Advance) -> Survey:
     """Decode every image, so that no fault waits until training is under way."""
     counts: Counter[str] = Counter()
     validation: Counter[str] = Counter()
-    faults, labels = [], set()
+    faults, labels, fingerprint = [], set(), Fingerprint()
     layout = layout_of(data)
     for sample, validation_only in _samples(layout):
         if fault := _fault(sample):
@@ -28,6 +31,7 @@ def survey(data: Data, advance: Advance) -> Survey:
             labels |= {sample.truth} - {None}
         else:
             (validation if validation_only else counts)[sample.truth] += 1
+            fingerprint.add(_content(sample.load()), sample.truth, validation_only)
         advance(1)
 
     if faults and not data.skip_unreadable:
@@ -46,7 +50,8 @@ def survey(data: Data, advance: Advance) -> Survey:
             "Check its spelling, or add training images of it."
         )
     notes = layout.notes + layout.options.notes()
-    return Survey(counts.total() + validation.total(), frozenset(counts), faults, notes)
+    samples = counts.total() + validation.total()
+    return Survey(samples, frozenset(counts), faults, notes, str(fingerprint))
 
 
 def training_samples(data: Data) -> Iterator[tuple[Sample, bool]]:
@@ -72,6 +77,10 @@ def _fault(sample: Sample) -> str | None:
     except ExpertGateError as error:
         return str(error)
     return None
+
+
+def _content(source: Source) -> Path | bytes:
+    return source.tobytes() if isinstance(source, Image.Image) else source
 
 
 def _check_counts(counts: Counter[str]) -> None:

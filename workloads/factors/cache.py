@@ -15,6 +15,7 @@ from workloads.batching import batched
 from workloads.errors import ExpertGateError, about
 from workloads.factors.logs import Transition, check_shape, read_transitions
 from workloads.factors.states import PIXEL_RESOLUTION, gate_features
+from workloads.fingerprint import Fingerprint
 from workloads.reading.files import LEARNED
 from workloads.rows import Rows
 
@@ -53,10 +54,12 @@ def survey(data: Data, advance: Advance) -> Survey:
     if data.skip_unreadable:
         raise ExpertGateError("This workload skips no rows. Leave out --skip-unreadable.")
     moves: Counter[str] = Counter()
-    rows = training = 0
+    rows, training, fingerprint = 0, 0, Fingerprint()
     for transition, set_aside in _transitions(data):
         moves[transition.action] += not transition.state.equal(transition.next_state)
         rows, training = rows + 1, training + (not set_aside)
+        states = torch.stack([transition.state, transition.next_state]).numpy().tobytes()
+        fingerprint.add(states, transition.action, transition.chance, set_aside)
         if len(moves) > MAX_ACTIONS:
             raise ExpertGateError(f"There are over {MAX_ACTIONS} actions. Group them into fewer.")
         advance(1)
@@ -64,7 +67,7 @@ def survey(data: Data, advance: Advance) -> Survey:
         raise ExpertGateError(f"There are {training} rows to train on. Give at least {MIN_ROWS}.")
     if len(+moves) < 2:
         raise ExpertGateError("Fewer than two actions ever change the state. Log more of them.")
-    return Survey(rows)
+    return Survey(rows, fingerprint=str(fingerprint))
 
 
 def write_cache(data: Data, folder: Path, advance: Advance) -> GateData:

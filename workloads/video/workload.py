@@ -30,6 +30,7 @@ from workloads.base import (
 )
 from workloads.batching import batched
 from workloads.errors import ExpertGateError
+from workloads.fingerprint import Fingerprint
 from workloads.pictures import as_text, pixels_of, png, strip, to_bytes
 from workloads.reading.files import LEARNED
 from workloads.rows import Rows
@@ -59,8 +60,14 @@ class Video(Standalone):
 
     @staticmethod
     def survey(data: Data, advance: Advance) -> Survey:
-        lengths, _ = _read(data, lambda frames: advance(len(frames)))
-        return Survey(sum(lengths))
+        fingerprint = Fingerprint()
+
+        def note(frames: Tensor) -> None:
+            fingerprint.add(frames.numpy().tobytes())
+            advance(len(frames))
+
+        lengths, _ = _read(data, note)
+        return Survey(sum(lengths), fingerprint=str(fingerprint))
 
     def cache(self, data: Data, folder: Path, advance: Advance, mapper: Mapper) -> GateData:
         features = Rows(folder / "features")

@@ -1,6 +1,8 @@
 """What `learn` prints, asks and skips."""
 
 import json
+import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -61,3 +63,20 @@ def test_two_first_learns_at_once_both_land(cluster, tmp_path):
     ensemble = Ensemble.open(tmp_path / "store")
     assert {task["name"] for task in ensemble.tasks()} == {"a", "b"}
     assert len(list(tmp_path.glob("store/files/*"))) == ensemble.check()["files"] == 5
+
+
+def test_a_task_inside_a_zip_is_learned_by_the_path_offered_and_notes_come_first(
+    cli, blank, cluster, tmp_path
+):
+    for name, pairs in {"shapes": shapes(6), "stripes": stripes(4)}.items():
+        write_folders(tmp_path / "both" / name, pairs)
+    (tmp_path / "both/shapes/circle/logo.svg").write_text("<svg/>")
+    options = ["--depth", 0, "--address", cluster, "--store", blank]
+    status, _, errors = cli("learn", shutil.make_archive("all", "zip", tmp_path / "both"), *options)
+    offered = re.search(r"own path, such as (\S+);", errors)[1]
+    assert (status, offered) == (1, str(tmp_path / "all.zip/shapes"))
+
+    status, output, errors = cli("learn", offered, *options)
+    assert (status, output.splitlines()[0]) == (0, "Learned shapes from 12 samples.")
+    assert errors.count("all.zip/shapes/circle/logo.svg") == 1
+    assert errors.index("logo.svg") < errors.index("extracting features")

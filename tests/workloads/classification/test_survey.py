@@ -63,3 +63,14 @@ def test_a_class_of_one_image_is_learned_and_reported(blank):
     task = learn_here(blank, "few", glyphs("0", 12) + glyphs("1", 2) + glyphs("7", 1), depth=0)
     [note] = Store(blank).snapshot().task("few").notes
     assert (task.details["classes"], "not measured: '7'." in note) == (["0", "1", "7"], True)
+
+
+def test_a_fingerprint_follows_images_and_labels_but_not_their_order_or_place(tmp_path):
+    def fingerprint(source):
+        return surveyed(source).fingerprint
+
+    pairs = glyphs("01", 6)
+    changed = [pairs[1:], [(pairs[0][0], "1"), *pairs[1:]], glyphs("01", 6, seed=1)]
+    assert fingerprint(pairs) == fingerprint(pairs[::-1]) not in set(map(fingerprint, changed))
+    here, there = write_folders(tmp_path / "a", pairs), write_folders(tmp_path / "b", pairs[::-1])
+    assert fingerprint(here) == fingerprint(there)

@@ -55,9 +55,8 @@ def read_labels(table: Table, taken: Collection[int | None], options: Options) -
         return _from_column(table, column, options)
     free = [at for at, name in enumerate(table.names) if name and at not in taken]
     if table.path.name == "_classes.csv":
-        return _from_one_hot(
-            table, free
-        )  # Roboflow's columns are classes, whatever their names and number
+        # Roboflow's columns are classes, whatever their names and number.
+        return _from_one_hot(table, free)
     usual = (table.find(name, {}) for name in LABEL_NAMES)
     if named := [at for at in usual if at is not None and at in free]:
         return _from_named(table, named, free, options)
