@@ -43,7 +43,8 @@ class Measured(NamedTuple):
 def forgetting(data: Path, root: Path, progress: Progress) -> Tables:
     """Each pair is learned in both orders, with experts of depth 0."""
     blank = Path(Ensemble.create(root / "blank", image_size=IMAGE_SIZE).path)
-    pairs, measured = list(_pairs(data)), []
+    pairs = list(_pairs(data))
+    measured: list[Measured] = []
     advance = begin(progress, "learning pairs of tasks", len(pairs))
     for pair in pairs:
         store = Store(shutil.copytree(blank, root / "pair"))

@@ -94,7 +94,6 @@ def _each_task(ensemble: Ensemble, metrics: Json) -> list[Row]:
         rows.append(
             {"task": task["name"]}
             | {key: task.get(key) for key in ("parent", "transfer", "depth")}
-            | {"takes at most": max(task.get("takes_from", {}).values(), default=None)}
             | {key.removesuffix("_accuracy"): own[key] for key in figures}
         )
     return rows

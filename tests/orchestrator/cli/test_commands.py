@@ -217,7 +217,7 @@ def test_a_zipped_sheet_with_hostile_names_is_learned_and_they_stay_text(
     options = ["--column", "label=kind", "--skip-unreadable", "--depth", 0, "--address", cluster]
     status, output, errors = cli("learn", f"{task}={archive}", *options, *store)
     assert status == 0, errors
-    assert f"skipped {archive}/photos/0/absent.png: There is no such file" in errors
+    assert f"skipped {archive}/0/absent.png: There is no such file" in errors
     assert cli("predict", root, "--task", task, "--output", "out.csv", *store)[0] == 0
     assert "\x1b" not in output + errors + cli("predict", root, *store)[1]
     assert task in cli("tasks", *store)[1]
