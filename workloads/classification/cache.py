@@ -42,12 +42,14 @@ class TaskCache:
     ) -> Self:
         """From what `training_samples` gives, and a way to `extract` each batch of it."""
         names: list[str] = []
+        files: list[str] = []
         set_aside: list[bool] = []
         digests = []
 
         def noted() -> Iterator[Sample]:
             for sample, validation_only in samples:
                 names.append(sample.truth)
+                files.append(sample.name)
                 set_aside.append(validation_only)
                 yield sample
 
@@ -60,7 +62,7 @@ class TaskCache:
         number = {name: index for index, name in enumerate(sorted(set(names)))}
         labels = [number[name] for name in names]
         folds = assign_folds(labels, digests, set_aside)
-        notes = notes_on(names, digests, folds, set_aside)
+        notes = notes_on(names, digests, folds, set_aside, files)
         index = {"classes": list(number), "labels": labels, "folds": folds, "notes": notes}
         (folder / "index.json").write_text(json.dumps(index))
         return cls(folder)

@@ -37,16 +37,20 @@ def assign_folds(
 
 
 def notes_on(
-    names: Sequence[str], digests: Sequence[bytes], folds: Sequence[int], set_aside: Sequence[bool]
+    names: Sequence[str],
+    digests: Sequence[bytes],
+    folds: Sequence[int],
+    set_aside: Sequence[bool],
+    files: Sequence[str] = (),
 ) -> list[str]:
     """What the user should know about the labels and the validation data."""
     notes, label_of = [], dict(zip(digests, names, strict=True))
-    if clashes := [
-        (n, label_of[d]) for n, d in zip(names, digests, strict=True) if n != label_of[d]
-    ]:
+    if clashes := [at for at, digest in enumerate(digests) if names[at] != label_of[digest]]:
+        first = clashes[0]
+        example = f" ({files[first]})" if files else ""
         notes.append(
-            "Images that are also in another class: {}, such as in {!r} and {!r}. "
-            "Give each image one label.".format(len(clashes), *clashes[0])
+            f"Images that are also in another class: {len(clashes)}, such as in {names[first]!r} "
+            f"and {label_of[digests[first]]!r}{example}. Give each image one label."
         )
     if copies := sum(set_aside) - folds.count(VALIDATION_ONLY):
         notes.append(

@@ -1,5 +1,6 @@
 """Reads a task's training data and refuses what cannot be learned."""
 
+import filecmp
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -24,7 +25,7 @@ def survey(data: Data, advance: Advance) -> Survey:
     counts: Counter[str] = Counter()
     validation: Counter[str] = Counter()
     faults, labels, fingerprint = [], set(), Fingerprint()
-    layout = layout_of(data)
+    layout, copies = layout_of(data), _Copies()
     for sample, validation_only in _samples(layout):
         if fault := _fault(sample):
             faults.append(fault)
@@ -32,6 +33,7 @@ def survey(data: Data, advance: Advance) -> Survey:
         else:
             (validation if validation_only else counts)[sample.truth] += 1
             fingerprint.add(_content(sample.load()), sample.truth, validation_only)
+            copies.add(sample)
         advance(1)
 
     if faults and not data.skip_unreadable:
@@ -49,7 +51,7 @@ def survey(data: Data, advance: Advance) -> Survey:
             f"The class {untaught[0]!r} is in the validation split but not in the training split. "
             "Check its spelling, or add training images of it."
         )
-    notes = layout.notes + layout.options.notes()
+    notes = layout.notes + layout.options.notes() + copies.notes()
     samples = counts.total() + validation.total()
     return Survey(samples, frozenset(counts), faults, notes, str(fingerprint))
 
@@ -63,6 +65,28 @@ def training_samples(data: Data) -> Iterator[tuple[Sample, bool]]:
 def sample_pixels(sample: Sample, size: int) -> Tensor:
     with about(sample.name):
         return to_pixels(sample.load(), size)
+
+
+class _Copies:
+    """Finds files that were copied into two classes: those with the same name, size and bytes."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[str, int], tuple[Path, str]] = {}
+        self._pairs: list[tuple[Path, Path]] = []
+
+    def add(self, sample: Sample) -> None:
+        if isinstance(file := sample.load(), Path):
+            key = (file.name, file.stat().st_size)
+            first, label = self._first.setdefault(key, (file, sample.truth))
+            if label != sample.truth and filecmp.cmp(first, file, shallow=False):
+                self._pairs.append((first, file))
+
+    def notes(self) -> list[str]:
+        return [
+            f"Files that are copied into another class: {len(self._pairs):,}, such as {first} and "
+            f"{second}. Give each image one label."
+            for first, second in self._pairs[:1]
+        ]
 
 
 def _samples(layout: Layout) -> Iterator[tuple[Sample, bool]]:

@@ -33,6 +33,7 @@ from tests.workloads.classification.layouts import (
 )
 from workloads.base import Data
 from workloads.classification.data.sources import read_inputs
+from workloads.classification.folds import notes_on
 from workloads.classification.survey import training_samples
 from workloads.errors import ExpertGateError
 
@@ -258,6 +259,19 @@ FOLDERS = [
         ],
         [NEW_FOLDER],
     ),
+    Case(
+        "may be a copy",
+        [each("cells/{label}/{name}"), each("cells/cells/{label}/{name}")],
+        [exclude(), as_class(**SOUND, cells=12)],
+    ),
+    Case(
+        "images with several labels",
+        [CLASSES, "cat dog/x.png"],
+        [exclude(), as_class(**SOUND, **{"cat dog": 1})],
+    ),
+    Case(
+        "'pred' could be a class", [CLASSES, "pred/x.png"], [exclude(), as_class(**SOUND, pred=1)]
+    ),
     Case("only one class", [CLASSES[:6]], [Remedy("add images of another", add=[CLASSES])]),
     Case("only 9 training images", [CLASSES[:9]], [Remedy("at least 10", add=[CLASSES])]),
     Case(
@@ -335,6 +349,8 @@ EXPORTS = [
     export(
         "a file of its own", dict.fromkeys(each("images/{id}.txt"), "cat"), rewrite("in one CSV")
     ),
+    export("each row has a box", {"_annotations.csv": sheet("", "{name},1,2,8,9,{label}")}),
+    export("YOLO Keras", {"_annotations.txt": sheet("", "{name} 1,2,8,9,{dog}")}),
     export("is a workbook", {"labels.xlsx": "PK"}, SAVE_AS_CSV),
     export("names images", {"labels.txt": sheet("", "{name} {label}")}, SAVE_AS_CSV),
     export("names images", {"labels.json": json.dumps(PETS)}, SAVE_AS_CSV),
@@ -471,6 +487,44 @@ TABLES = [
     ),
     table(
         "(?s)several labels.*And 7 more", sheet("file,tags", "{name},{label} indoors"), ONE_LABEL
+    ),
+    table(
+        "several labels: '1', '2'",
+        sheet("file,labels", "{name},{cat} 2"),
+        ONE_LABEL,
+        as_class(**{"0 2": 6, "1 2": 6}),
+    ),
+    table(
+        "several labels: 'cat', 'long_hair'",
+        LABELS.replace("0.png,cat", "0.png,cat long_hair", 1),
+        skip(cat=5, dog=6),
+    ),
+    table(
+        "several labels",
+        "file,label\n" + "".join(map("{},{}\n".format, PETS, ["a b", "a c", "b c", "a b c"] * 3)),
+        ONE_LABEL,
+    ),
+    table(
+        "'-1' could be a class",
+        sheet("file,label", "{name},{dog}").replace("0.png,0", "0.png,-1", 1),
+        exclude(**{"0": 5, "1": 6}),
+        as_class(**{"-1": 1, "0": 5, "1": 6}),
+    ),
+    Case(
+        "is unlabelled",
+        [FLAT, "x.png", {"train.csv": LABELS, "val.csv": "file,label\nx.png,-1"}],
+        [
+            rewrite("Give its rows labels", "val.csv", "file,label\nx.png,cat"),
+            instead("leave its table out", "val.csv"),
+        ],
+    ),
+    Case(
+        "a column of .*: 'dx'",
+        [
+            [f"scans_{number % 2}/{name}" for number, name in enumerate(PETS)],
+            {"a.csv": sheet("lesion,image_id,dx,age", "L{id},{id},{label},{id}")},
+        ],
+        [column(), exclude(scans_0=6, scans_1=6)],
     ),
     table(
         "line 2: This row has no image",
@@ -647,6 +701,64 @@ def test_a_broken_link_is_mended_or_removed(tmp_path, is_mended):
     refusal(root, "eel is a link to nothing. Mend it, or remove it")
     write(tmp_path, "drive/x.png") if is_mended else (root / "eel").unlink()
     assert read(root) == BY_NAME + [("x.png", "eel")] * is_mended
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_noted"),
+    [
+        ("Boeing 737", "Boeing 747", False),
+        ("golden retriever", "labrador retriever", False),
+        ("-1", "1", False),
+        ("boot", "ankle boot", True),
+        ("clear primary", "clear primary water", True),
+    ],
+)
+def test_labels_that_may_be_ordinary_are_read(tmp_path, first, second, is_noted):
+    labels = LABELS.replace("cat", first).replace("dog", second)
+    found = surveyed(write(tmp_path, FLAT, {"a.csv": labels}))
+    assert found.classes == {first, second}
+    assert ["is taken as one class" in note for note in found.notes] == [True] * is_noted
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        sheet("file,caption,size", "{name},Photo {id},{id}"),
+        sheet("file,pet,site", "{name},k{cat},x").replace("0,x", "0,y", 2),
+        sheet("file,w,h", "{name},64,48").replace("64,48", "32,24", 3),
+    ],
+    ids=["captions", "agreeing", "sizes"],
+)
+def test_a_table_with_no_other_labels_does_not_block_class_folders(tmp_path, content):
+    assert read(write(tmp_path, CLASSES, {"a.csv": content})) == BY_NAME
+
+
+def test_a_label_studio_taxonomy_gives_its_path_as_the_label(tmp_path):
+    rows = sheet("image,taxonomy", '{name},"[{{""taxonomy"": [[""pet"", ""{label}""]]}}]"')
+    assert surveyed(write(tmp_path, FLAT, {"a.csv": rows})).classes == {"pet/cat", "pet/dog"}
+
+
+def test_splits_inside_declared_classes_are_merged_with_a_note(tmp_path):
+    write(tmp_path, each("{label}/train/{name}"), "cat/test/x.png", "dog/test/y.png")
+    [note] = surveyed(tmp_path, as_class=["cat"]).notes
+    assert "test images are trained on" in note
+
+
+def test_an_empty_class_folder_is_noted(tmp_path):
+    (write(tmp_path, CLASSES) / "eel").mkdir()
+    [note] = surveyed(tmp_path).notes
+    assert note.endswith("eel.")
+
+
+def test_a_file_that_is_in_two_classes_is_named_before_training(tmp_path):
+    write(tmp_path, CLASSES, "dog/0.png", {"dog/1.png": PNG + b"another"})
+    [note] = surveyed(tmp_path).notes
+    assert f"1, such as {tmp_path}/cat/0.png and {tmp_path}/dog/0.png" in note
+
+
+def test_pixels_that_are_in_two_classes_are_named_by_a_file():
+    [note] = notes_on("xxyy", "abac", [0] * 4, [False] * 4, ["x/1.png", "x/2", "y/3", "y/4"])
+    assert "(x/1.png)" in note
 
 
 def test_an_empty_folder_of_inputs_is_given_images(tmp_path):

@@ -77,6 +77,7 @@ FORMATS = (
         "is detection or segmentation data",
     ),
     Format((".txt",), r"\A\d+( +[01]?\.\d[\de-]*| +[01]\b){4,}", "is detection data (YOLO)"),
+    Format((".txt",), r"(?m)\.\w+( \d+(,\d+){4})+\s*$", "is detection data (YOLO Keras)"),
     Format((".yaml", ".yml"), r"(?m)^names:", "describes detection data (YOLO)"),
 )
 

@@ -60,6 +60,32 @@ def check_folders_agree(
     )
 
 
+def check_no_column_disagrees(table: Listing, classes: Sequence[Folder], options: Options) -> None:
+    """Refuses class folders if a table without a label column could label their images otherwise.
+
+    A column that sorts the images just as the folders do confirms the folders.
+    """
+    try:
+        columns = table.possible_labels()
+    except ExpertGateError:
+        return  # Its rows cannot be matched to files. It is reported as unused.
+    folder_of = {image.resolve(): folder.name for folder in classes for image in folder.images}
+    real, disagreeing = cache(Path.resolve), []
+    for name, values in columns.items():
+        found = ((folder_of.get(real(file)), value) for file, value in values.items())
+        if pairs := {(folder, value) for folder, value in found if folder}:
+            if len(pairs) == len(dict(pairs)) == len({value for _, value in pairs}):
+                return
+            disagreeing.append(name)
+    if disagreeing:
+        raise ExpertGateError(
+            f"The labels could be the names of the folders in {classes[0].path.parent}, or a "
+            f"column of {table.path}: {' or '.join(map(repr, disagreeing))}. For a column's, name "
+            f"it, as in {column_option(disagreeing[0])}; for the folders', add "
+            f"{options.exclude.for_path(table.path)}."
+        )
+
+
 def _differing(entries: Sequence[Entry], root: Path) -> tuple[list[Entry], list[Entry]]:
     """Entries whose folders do not name their label, and those whose folders name another."""
     depth = len(root.absolute().parts)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from workloads.base import Sample
+from workloads.classification.data.multilabel import made_of_labels
 from workloads.classification.data.options import Options
 from workloads.classification.data.tree import (
     Folder,
@@ -59,8 +60,10 @@ def split_folders(root: Folder, options: Options) -> dict[Split, list[Folder]]:
         bare = [folder for folder in named if not others or means_only_a_split(folder.name)]
         if len(set(map(_split, bare))) > 1 and not _has_declared_class(root):
             raise ExpertGateError(
-                f"{bare[0].path} is named for a split, but its images are in no class folder. "
-                f"{ADD_LABELS} If it is a class, add {options.as_class.for_names([bare[0].name])}."
+                f"{bare[0].path} is named for a split, but its images are in no class folder, and "
+                f"labels are not read from file names. {ADD_LABELS} Only if the classes are to be "
+                f"{' and '.join(repr(folder.name) for folder in bare)} themselves, add "
+                f"{options.as_class.for_names([bare[0].name])}."
             )
         return {}
     if len(named) == 1 and others:
@@ -91,18 +94,28 @@ def read_class_folders(root: Folder, options: Options) -> Iterator[Sample]:
     _check_no_loose_images(root, options)
     _check_no_class_is_unreadable(root, options)
     _check_no_folder_is_unlabelled(root, options)
-    _check_no_class_holds_splits(root)
+    _check_no_nested_copy(root, options)
     if not _has_declared_class(root):
+        _check_no_class_holds_splits(root)
+        _check_no_class_is_several(root, options)
         _check_are_not_tasks(root, options)
         _check_are_not_parts(root, options)
     return (file_sample(path, folder.name) for folder in root.folders for path in folder.images)
 
 
 def class_notes(root: Folder) -> list[str]:
-    """On the folders inside this one that are taken as classes, but may not be meant as such."""
+    """On the folders inside this one that may not be read as they were meant."""
+    notes = []
+    if empty := [folder.path for folder in root.imageless if not folder.excluded]:
+        notes.append(f"Folders without images are not classes: {len(empty):,}, such as {empty[0]}.")
     if _has_declared_class(root):
-        return []
-    notes = [
+        if merged := next((own for own in root.folders if len(_splits_in(own)) > 1), None):
+            notes.append(
+                f"The splits inside classes such as {merged.path} are merged, so test images are "
+                "trained on. To keep them apart, put the splits above the classes."
+            )
+        return notes
+    notes += [
         f"{folder.path} is taken as the class {folder.name!r}, not as a split."
         for folder in root.folders
         if means_only_a_split(folder.name) and split_named(folder.name) != "train"
@@ -158,11 +171,32 @@ def unlabelled_or_class(images: str, name: str, options: Options) -> ExpertGateE
 
 def _check_no_class_holds_splits(root: Folder) -> None:
     for folder in root.folders:
-        if len(_splits_in(folder)) > 1 and not folder.is_class:
+        if len(_splits_in(folder)) > 1:
             raise ExpertGateError(
                 f"{folder.path} holds splits, so it looks like a task rather than a class. If it "
                 "is one, give its own path; if it is a class, put the splits above the classes."
             )
+
+
+def _check_no_nested_copy(root: Folder, options: Options) -> None:
+    classes = {folder.name for folder in root.folders if folder.loose}
+    for folder in root.folders:
+        inner = {own.name for own in unwrapped(folder).folders}
+        if len(inner & classes - {folder.name}) > 1 and not folder.is_class:
+            raise ExpertGateError(
+                f"{folder.path} holds folders named as the classes beside it, so it may be a copy "
+                f"of the data. To leave it out, add {options.exclude.for_path(folder.path)}; "
+                f"to keep it as a class, add {options.as_class.for_path(folder.path)}."
+            )
+
+
+def _check_no_class_is_several(root: Folder, options: Options) -> None:
+    if names := made_of_labels({folder.name for folder in root.folders}):
+        raise ExpertGateError(
+            f"{root.path / names[0]} could be a class, or hold images with several labels. "
+            f"To leave such images out, add {options.exclude.for_names(names)}; "
+            f"to keep them as classes, add {options.as_class.for_names(names[:1])}."
+        )
 
 
 def _check_are_not_tasks(root: Folder, options: Options) -> None:

@@ -13,6 +13,7 @@ from workloads.classification.data.annotations import (
     recognise_sidecars,
     sidecars,
 )
+from workloads.classification.data.conflicts import check_no_column_disagrees
 from workloads.classification.data.folders import possible_classes
 from workloads.classification.data.labels import NoLabelsError
 from workloads.classification.data.listings import Listing, UnrelatedTableError, may_list_images
@@ -37,6 +38,8 @@ class LabelFiles:
     """Tables of images and labels."""
     unusable: dict[Path, ExpertGateError] = field(default_factory=dict)
     """Tables that cannot be read or give no labels, and why."""
+    unlabelled: list[Listing] = field(default_factory=list)
+    """Those of the unusable tables that list images, but have no recognised label column."""
     unrelated: dict[Path, ExpertGateError] = field(default_factory=dict)
     """Tables that list no images."""
     annotations: list[Annotation] = field(default_factory=list)
@@ -63,6 +66,8 @@ class LabelFiles:
             if export := next((own for own in exports if not inside.issuperset(own.files)), None):
                 choice = options.as_class.for_names([classes[0].name])
                 raise export.refusal(f"If the folders are its classes already, add {choice}.")
+            for listing in self.unlabelled:
+                check_no_column_disagrees(listing, classes, options)
         elif refusals := [
             *(each.refusal() for each in exports),
             *self.unusable.values(),
@@ -100,6 +105,7 @@ def _add_table(found: LabelFiles, path: Path, options: Options, locator: Locator
         found.unrelated[path] = error
     except NoLabelsError as error:
         found.unusable[path] = error
+        found.unlabelled.append(listing)
     except ExpertGateError as error:
         if _may_hold_labels(path):
             leave_out = options.exclude.for_path(path)

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from workloads.classification.data.annotations import CLASSIFY
 from workloads.classification.data.locator import is_image_reference
+from workloads.classification.data.multilabel import extending_another, split_combined
 from workloads.classification.data.options import Options
 from workloads.errors import ExpertGateError
 from workloads.reading.files import words
-from workloads.reading.tables import Table, plain
+from workloads.reading.tables import Sheet, Table, plain
 
 LABEL_NAMES = ("label", "labels", "fine label", "class", "class name", "category", "choice")
 BOOKKEEPING = re.compile(
@@ -23,7 +24,9 @@ BOOKKEEPING = re.compile(
 )
 FREE_TEXT = re.compile(r"text|captions?|description|prompt|notes?|comments?|url|date")
 BOXES = re.compile(r"[xy](min|max)|b?box(es)?|objects|segmentation|encodedpixels")
-SEVERAL = re.compile(r"[\s,;|]+")
+SIZES = re.compile(r"(image|img|file)?(w|h|width|height|size|bytes|channels|format|mode)")
+HEADERLESS_BOX = re.compile(r"[^,]+(,\d+(\.\d+)?){4},[^,]+")
+"""A row of RetinaNet's CSV: file, x1, y1, x2, y2, class."""
 PROBED_ROWS = 100
 MOSTLY = 0.9
 """Beside other columns, those of 0 and 1 are one-hot if this share of rows has a single 1."""
@@ -65,12 +68,29 @@ def read_labels(table: Table, taken: Collection[int | None], options: Options) -
 
 def check_no_boxes(table: Table, label: str | None = None) -> None:
     """Refuses a table that has columns of boxes. `label` is its column of classes, if any."""
+    row = table.example if isinstance(table, Sheet) and not table.has_header else []
+    if HEADERLESS_BOX.fullmatch(",".join(row)) and not _are_flags(row[1:5]):
+        raise ExpertGateError(
+            f"{table.path} is detection data: each row has a box and its class. {CLASSIFY}"
+        )
     if boxes := next((name for name in table.names if BOXES.fullmatch(plain(name))), None):
         raise ExpertGateError(
             f"{table.path} is detection or segmentation data: it has the column {boxes!r}. "
             + CLASSIFY
             + (f" If each image has just one class, add {column_option(label)}." if label else "")
         )
+
+
+def possible_labels(table: Table, taken: Collection[int | None]) -> dict[str, list[str]]:
+    """The cells of each column that could hold classes: a few values, which repeat."""
+    columns = {
+        name: ["" if cell is None else str(cell) for cell in table.column(at)]
+        for at, name in enumerate(table.names)
+        if name
+        and at not in taken
+        and not any(kind.fullmatch(plain(name)) for kind in (BOOKKEEPING, FREE_TEXT, SIZES))
+    }
+    return {name: own for name, own in columns.items() if 1 < len(set(own) - {""}) <= len(own) / 2}
 
 
 def column_option(name: str, role: str = "label") -> str:
@@ -93,7 +113,7 @@ def _from_named(table: Table, named: list[int], free: list[int], options: Option
     note = (
         f"The labels are those in the column {first.column!r}, not {', '.join(map(repr, unused))}."
     )
-    return first._replace(notes=[note] if unused else [])
+    return first._replace(notes=[*first.notes, note]) if unused else first
 
 
 def _from_unnamed(table: Table, free: list[int], options: Options) -> Labels:
@@ -149,21 +169,17 @@ def _from_column(table: Table, column: int, options: Options) -> Labels:
     name, categories = table.names[column], table.categories(column)
     rows = [_in_cell(place, cell, categories) for place, [cell] in table.rows([column])]
     labels = {label for row in rows for label in row}
-    joined = {} if categories else _joined(labels, are_tags=plain(name) == "tags")
-    if list(filter(options.as_class.match_label, joined)):
-        joined = {}
+    joined = {} if categories else split_combined(labels, are_tags=plain(name) == "tags")
+    doubtful = [] if categories or joined else extending_another(labels)
+    if list(filter(options.as_class.match_label, [*joined, *doubtful])):
+        joined, doubtful = {}, []
+    notes = [
+        f"{label!r} in the column {name!r} is taken as one class. If it is several labels, "
+        "give each image just one."
+        for label in doubtful[:1]
+    ]
     rows = [[part for label in row for part in joined.get(label, [label])] for row in rows]
-    return Labels(rows, name, sorted(joined))
-
-
-def _joined(labels: set[str], are_tags: bool) -> dict[str, list[str]]:
-    """The labels that are several, as "cat dog" is where "cat" and "dog" are labels too."""
-    parts = {label: SEVERAL.split(label) for label in labels}
-    return {
-        label: own
-        for label, own in parts.items()
-        if len(own) > 1 and (are_tags or labels.issuperset(own))
-    }
+    return Labels(rows, name, sorted(joined), notes)
 
 
 def _in_cell(place: str, cell: Any, categories: list[str] | None) -> list[str]:
@@ -172,6 +188,8 @@ def _in_cell(place: str, cell: Any, categories: list[str] | None) -> list[str]:
             return []
         case {"choices": list(values)} | list(values):
             return [label for value in values for label in _in_cell(place, value, categories)]
+        case {"taxonomy": list(paths)} if all(isinstance(path, list) for path in paths):
+            return ["/".join(map(str, path)) for path in paths]
         case float(number):
             return _in_cell(place, int(number), categories) if number.is_integer() else []
         case int(index) if categories:

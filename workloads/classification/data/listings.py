@@ -15,6 +15,7 @@ from workloads.classification.data.labels import (
     NoLabelsError,
     are_distinct,
     check_no_boxes,
+    possible_labels,
     read_labels,
 )
 from workloads.classification.data.locator import Locator, is_image_reference
@@ -43,6 +44,8 @@ ID_WORDS = ("image", "img", "file", "photo", "id", "name")
 """Words in the name of a column of ids, the likeliest first."""
 PROBED_ROWS = 20
 NAMED_ROWS = 5
+NO_LABEL = "-1"
+"""What Hugging Face writes for an image without a label."""
 
 
 class UnrelatedTableError(ExpertGateError):
@@ -87,6 +90,14 @@ class Listing:
         if not self.holds_images and "label" not in self._options.columns:
             check_no_boxes(self._table, labels.column)
         return labels
+
+    def possible_labels(self) -> dict[str, dict[Path, str]]:
+        """For each column that could hold classes, the value that it gives each file."""
+        columns = possible_labels(self._table, (self._image, self._split_column))
+        return {
+            name: {file: cell for file, cell in zip(self._files, own, strict=True) if file and cell}
+            for name, own in columns.items()
+        }
 
     def check_labelled(self) -> None:
         """Refuses a table without labels, or one that numbers classes and not images."""
@@ -243,11 +254,19 @@ def merged_entries(listings: Sequence[Listing], split: Split | None) -> list[Ent
 
 def _without_unlabelled(entries: list[Entry], options: Options) -> list[Entry]:
     labels = sorted({label for entry in entries for label in entry.labels})
-    for label in filter(means_unlabelled, labels):
+    others = [label for label in labels if label != NO_LABEL]
+    is_marker = all(map(str.isdigit, others)) and others != ["1"]  # -1 and 1 are two classes
+    for label in (own for own in labels if own == NO_LABEL or means_unlabelled(own)):
         if options.exclude.match_label(label):
             entries = [entry for entry in entries if entry.labels != [label]]
-        elif not options.as_class.match_label(label):
+        elif not options.as_class.match_label(label) and (label != NO_LABEL or is_marker):
             place = next(entry.place for entry in entries if label in entry.labels)
+            if not others:
+                raise ExpertGateError(
+                    f"The split of {place} is unlabelled: its only label is {label}. Give its rows "
+                    "labels, or leave its table out. If that is a class, add "
+                    f"{options.as_class.for_names([label])}."
+                )
             raise unlabelled_or_class(f"rows such as {place}", label, options)
     return entries
 

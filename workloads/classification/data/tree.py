@@ -21,6 +21,7 @@ UNLABELLED = re.compile(
     r"(un|no|not|non|to|tobe|without)"
     r"(labell?(ed|s)?|sup(ervised)?|annotat(ed?|ions?)|sort(ed)?|class(ified)?|categori[sz]ed|tagged)"
     r"(images|data)?\d*"
+    r"|(to)?pred(ict(ions?)?)?"
 )
 NUMBERED_PART = re.compile(r"(part|batch|shard|chunk|fold|job|images?|imgs?)\d+")
 
@@ -85,7 +86,7 @@ def _is_image(file: Path) -> bool:
 
 
 def means_unlabelled(name: str) -> bool:
-    """As CVAT's `no_label`, Roboflow's `Unlabeled` and `unsup` do."""
+    """As CVAT's `no_label`, Roboflow's `Unlabeled`, `unsup` and `pred` do."""
     return bool(UNLABELLED.fullmatch(plain(name)))
 
 
