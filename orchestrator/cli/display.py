@@ -183,7 +183,10 @@ def _runs(numbers: list[int]) -> str:
 
 def confirm(consequence: str) -> bool:
     """A script cannot be asked, so it has not agreed."""
-    return sys.stdin.isatty() and typer.confirm(f"{plain(consequence)} Go on?", err=True)
+    try:
+        return sys.stdin.isatty() and typer.confirm(f"{plain(consequence)} Go on?", err=True)
+    except typer.Abort:
+        raise KeyboardInterrupt from None
 
 
 def reported(files: Json) -> None:

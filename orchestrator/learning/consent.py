@@ -29,8 +29,8 @@ def check_replacement(old: Task, new: Survey, confirm: Confirm) -> None:
     if losses:
         _ask(
             confirm,
-            f"Replacing {old.name!r} would {'. It would also '.join(losses)}. To keep the old "
-            "task, give all of its data, or learn the new data under another name with NAME=PATH.",
+            f"Replacing {old.name!r} would {'. It would also '.join(losses)}. To keep what it "
+            "knows, give the old data with the new. New classes alone can be a task of their own.",
         )
 
 
@@ -43,16 +43,17 @@ def check_forgetting(name: str, takes_from: Mapping[str, float], confirm: Confir
         _ask(
             confirm,
             f"{name!r} would take {_listed(shares)}, and answer them itself. "
-            f"If it is a new version of {worst!r}, learn it under that name with --replace. "
-            "If the two must both stay, keep them in separate stores, or have callers name their "
-            "task with --task.",
+            f"If it is a new version of {worst!r}, learn it under that name with --replace, from "
+            "all of the task's data. If the two must both stay, keep them in separate stores, or "
+            "go on and have callers name their task with --task.",
         )
 
 
 def _ask(confirm: Confirm, loss: str) -> None:
     if not confirm(loss):
         raise ExpertGateError(
-            f"{loss} The task was not learned. To go on anyway, add --yes (in Python, `confirm=`)."
+            f"{loss} The task was not learned. To go on anyway, add --yes "
+            "(in Python, `confirm=lambda loss: True`)."
         )
 
 

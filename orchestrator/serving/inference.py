@@ -107,6 +107,8 @@ class _Call:
                     400, f"There is no output {output.name!r}. Ask for any of {self._outputs}."
                 )
         given = self.request.parameters
+        if given.get("task") == []:
+            raise HTTPException(400, 'The list of tasks is empty. Name some, or leave "task" out.')
         try:
             options = Options.parse(
                 {key: given[key] for key in given.keys() & Options.model_fields}

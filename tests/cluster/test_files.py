@@ -15,7 +15,7 @@ import yaml
 from ray.scripts.scripts import cli as ray_commands
 from ray.serve.schema import ServeDeploySchema
 
-from orchestrator.cli.main import app
+from orchestrator.cli.app import app
 from orchestrator.cli.submit import checked
 from orchestrator.serving.app import build
 from orchestrator.serving.settings import ServeSettings

@@ -1,10 +1,11 @@
+import os
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from tests.support import EXPERTGATE
+from tests.support import EXPERTGATE, shapes, write_folders
 
 # Python's own start-up, before any of our code, cannot be guarded. So the signal is sent at the
 # moment when a given module begins to be imported.
@@ -25,3 +26,19 @@ def test_ctrl_c_during_an_import_gives_status_130_and_no_traceback(learned, data
     command = [sys.executable, "-c", INTERRUPT_AT, module, *arguments]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert (result.returncode, result.stderr) == (128 + signal.SIGINT, "")
+
+
+def test_ctrl_c_at_a_question_gives_status_130(learned_copy, tmp_path):
+    few = write_folders(tmp_path / "shapes", shapes(5))
+    arguments = [EXPERTGATE, "learn", few, "--replace", "--store", learned_copy]
+    command = [sys.executable, "-c", INTERRUPT_AT, "no module", *arguments]
+    keyboard, terminal = os.openpty()
+    with subprocess.Popen(command, stdin=terminal, stderr=subprocess.PIPE) as process:
+        said = b""
+        while b"Go on?" not in said:
+            said += (more := process.stderr.read1())
+            assert more, said
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 128 + signal.SIGINT
+    os.close(keyboard)
+    os.close(terminal)

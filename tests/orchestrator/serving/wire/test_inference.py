@@ -75,6 +75,8 @@ def test_a_wrong_call_is_told_the_right_form(triton):
         triton.infer(
             "ensemble", [tensor(FILES)], "", [InferRequestedOutput("logits")], headers=authorised()
         )
+    with pytest.raises(InferenceServerException, match="list of tasks is empty"):
+        triton.infer("ensemble", [tensor(FILES)], parameters={"task": []}, headers=authorised())
     with pytest.raises(InferenceServerException, match="at most 64"):
         triton.infer("ensemble", [tensor([b"."] * 65)], headers=authorised())
     with pytest.raises(InferenceServerException, match="API key"):
