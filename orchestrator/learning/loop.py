@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import OneCycleLR
 
 from orchestrator.learning.checkpoints import Checkpoint
 from orchestrator.progress import Progress, begin
@@ -23,14 +23,6 @@ T = TypeVar("T")
 WARM_UP = 0.2
 WEIGHT_DECAY = 0.05
 MAX_GRADIENT_NORM = 1.0
-
-
-def one_cycle(step: int, steps: int) -> float:
-    """The share of the peak rate: a linear rise, then half a cosine."""
-    position = (step + 0.5) / steps
-    if position < WARM_UP:
-        return position / WARM_UP
-    return (1 + math.cos(math.pi * (position - WARM_UP) / (1 - WARM_UP))) / 2
 
 
 @dataclass
@@ -109,13 +101,20 @@ class Loop:
             return
         objective, length = lesson.objective, lesson.steps_per_epoch
         first, steps = course.epoch * length, lesson.epochs * length
-        optimizer = torch.optim.AdamW(
-            lesson.parameter_groups(), weight_decay=WEIGHT_DECAY, fused=True
-        )
+        groups = lesson.parameter_groups()
+        peak_rates = [group["lr"] for group in groups]
+        optimizer = torch.optim.AdamW(groups, weight_decay=WEIGHT_DECAY, fused=True)
         if course.latest:
             objective.load_state_dict(course.latest["weights"])
             optimizer.load_state_dict(course.latest["optimizer"])
-        schedule = LambdaLR(optimizer, lambda step: one_cycle(first + step, steps))
+        schedule = OneCycleLR(
+            optimizer,
+            peak_rates,
+            total_steps=steps,
+            pct_start=WARM_UP,
+            cycle_momentum=False,
+            last_epoch=first - 1,
+        )
         model = objective
         if self._workers > 1:  # some backbones keep layers that only their classifier would use
             model = DistributedDataParallel(objective, find_unused_parameters=True)

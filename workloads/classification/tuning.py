@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torchvision.transforms.v2 import RandomResizedCrop
 
 from workloads.base import Plan
 from workloads.batching import BATCH_SIZE
@@ -24,8 +25,8 @@ RELATIVE_RATE = 0.0023
 HEAD_RATE_FACTOR = 3
 LABEL_SMOOTHING = 0.1
 DISTILLATION_TEMPERATURE = 2.0
-LEAST_CROP = 0.75
-"""Of an image's side."""
+CROP_AREA = (0.75**2, 1.0)
+CROP_ASPECT = (0.86, 1.16)
 
 
 def usual_rate(backbone: Backbone, depth: int) -> float:
@@ -45,16 +46,10 @@ def distillation_loss(student: Tensor, teacher: Tensor) -> Tensor:
 
 def random_crops(images: Tensor, generator: torch.Generator) -> Tensor:
     """Mild zooms and shifts. No flips or colour changes: a label may depend on either."""
-    zoom, aspect, x, y = torch.rand(4, len(images), generator=generator)
-    side = 1 - zoom * (1 - LEAST_CROP)
-    stretch = (0.15 * (aspect - 0.5)).exp()
-    width, height = (side * stretch).clamp(max=1), (side / stretch).clamp(max=1)
-    zero = torch.zeros_like(side)
-    across = torch.stack([width, zero, (2 * x - 1) * (1 - width)], 1)
-    down = torch.stack([zero, height, (2 * y - 1) * (1 - height)], 1)
-    affine = torch.stack([across, down], 1).to(images.device)
-    grid = F.affine_grid(affine, list(images.shape), align_corners=False)
-    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    with torch.random.fork_rng(devices=[]):  # torchvision draws from the global generator
+        torch.default_generator.manual_seed(int(torch.randint(1 << 62, (), generator=generator)))
+        crop = RandomResizedCrop(images.shape[-1], CROP_AREA, CROP_ASPECT, antialias=False)
+        return torch.stack([crop(image) for image in images])
 
 
 class Objective(nn.Module):
