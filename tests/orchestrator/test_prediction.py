@@ -78,9 +78,9 @@ def test_a_drawing_is_still_known_in_grey_or_as_a_jpeg(ensemble, change):
 
 
 def test_a_named_task_still_calls_a_foreign_input_unknown(ensemble):
-    foreign, own = ensemble.predict(shapes(1)[0][0], glyphs("7", 1)[0][0], task="digits")
+    foreign, own = ensemble.predict(shapes(1)[0][0], glyphs("0", 1)[0][0], task="digits")
     assert (foreign["known"], foreign["nearest"]["task"]) == (False, "digits")
-    assert (own["label"], own["confidence"]) == ("7", own["label_confidence"])
+    assert (own["label"], own["confidence"]) == ("0", own["label_confidence"])
     [forced] = ensemble.predict(shapes(1)[0][0], task="digits", reject=False)
     assert (forced["known"], forced["task"], forced["gate"]) == (True, "digits", {"digits": 1})
 

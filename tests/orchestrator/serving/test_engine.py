@@ -10,7 +10,7 @@ from tests.support import agree, encoded, file_of, glyphs, learn_here, shapes, s
 from workloads.classification.backbone import Backbone
 from workloads.classification.expert import Classifier
 
-TRIANGLE, SEVEN = shapes(1)[0][0], glyphs("7", 1)[0][0]
+TRIANGLE, ZERO = shapes(1)[0][0], glyphs("0", 1)[0][0]
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_an_expert_that_is_loading_holds_up_only_those_who_need_it(drive, store,
     monkeypatch.setattr(store, "get", lambda d: (d != digits.expert or disk.wait(60)) and get(d))
 
     async def scenario(ask):
-        slow, beside = await ask(SEVEN, TRIANGLE)
+        slow, beside = await ask(ZERO, TRIANGLE)
         assert (await beside).task == "shapes"
         [later] = await ask(stripes(1)[0][0])
         assert (await later).task == "stripes"
@@ -60,7 +60,7 @@ def test_an_expert_that_is_loading_holds_up_only_those_who_need_it(drive, store,
         disk.set()
         return await slow
 
-    assert drive(scenario).answer["label"] == "7"
+    assert drive(scenario).answer["label"] == "0"
 
 
 @pytest.mark.parametrize("part", ["expert", "gate"])
@@ -68,7 +68,7 @@ def test_a_damaged_file_fails_only_those_who_need_it(drive, store, part):
     file_of(store.root, store.snapshot().task("digits"), part).write_bytes(b"")
 
     async def scenario(ask):
-        broken, beside = await ask(SEVEN, TRIANGLE)
+        broken, beside = await ask(ZERO, TRIANGLE)
         with pytest.raises(ExpertGateError, match="checksum"):
             await broken
         return await asyncio.gather(beside, *await ask(TRIANGLE))
@@ -89,9 +89,9 @@ def test_a_damaged_gate_does_not_fail_a_close_route_between_two_others(drive, st
 
 def test_a_caller_that_gives_up_does_not_disturb_its_batch(drive):
     async def scenario(ask):
-        gone, stays = await ask(SEVEN, TRIANGLE)
+        gone, stays = await ask(ZERO, TRIANGLE)
         await asyncio.sleep(0.001)
         gone.cancel()
-        return await asyncio.gather(stays, *await ask(SEVEN, among=("stripes",)))
+        return await asyncio.gather(stays, *await ask(ZERO, among=("stripes",)))
 
     assert [decision.task for decision in drive(scenario)] == ["shapes", "stripes"]
