@@ -22,7 +22,7 @@ from benchmarks.tables import Tables, markdown
 from benchmarks.workloads.factors import factors
 from benchmarks.workloads.thoughts import thoughts
 from benchmarks.workloads.video import video
-from orchestrator.cli.status import Status
+from orchestrator.cli.progress import ProgressDisplay
 from orchestrator.progress import Progress
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -71,7 +71,7 @@ def accuracy(
 ) -> None:
     """Accuracy, forgetting, rejection and transfer, beside frozen-backbone methods."""
     tables: Tables = {}
-    with tempfile.TemporaryDirectory() as scratch, Status() as status:
+    with tempfile.TemporaryDirectory() as scratch, ProgressDisplay() as status:
         for name in part or Part:
             tables |= PARTS[name](data, Path(keep or scratch, name), status)
     _print(tables, as_json)
@@ -117,7 +117,7 @@ def workloads(
         Kind.THOUGHTS: thoughts,
     }
     tables: Tables = {}
-    with tempfile.TemporaryDirectory() as scratch, Status() as status:
+    with tempfile.TemporaryDirectory() as scratch, ProgressDisplay() as status:
         for name in only or Kind:
             tables |= runs[name](Path(scratch, name), status)
     _print(tables, as_json)
@@ -126,13 +126,13 @@ def workloads(
 @app.command()
 def volume(data: Data, as_json: AsJson = False) -> None:
     """Time and peak memory of `learn` and `predict`, at 2,000 images and at 20,000."""
-    with tempfile.TemporaryDirectory() as scratch, Status() as status:
+    with tempfile.TemporaryDirectory() as scratch, ProgressDisplay() as status:
         tables = by_volume(data, Path(scratch), status)
     _print(tables, as_json)
 
 
 def _timed(measure: Callable[[Bench], Tables], data: Path, store: Path | None) -> Tables:
-    with tempfile.TemporaryDirectory() as scratch, Status() as status:
+    with tempfile.TemporaryDirectory() as scratch, ProgressDisplay() as status:
         return measure(Bench.prepare(data, store or Path(scratch, "store"), status))
 
 

@@ -1,4 +1,4 @@
-"""What an Ensemble has loaded and started so far.
+"""The resources behind one Ensemble, each opened on first use: its store, model, Ray and gates.
 
 torch and Ray take seconds to import, so each method imports only what it needs.
 """
@@ -11,93 +11,107 @@ from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from orchestrator.progress import Progress, begin
-from orchestrator.runtime.reach import check_lasting
-from orchestrator.store.places import Location, resolve
+from orchestrator.data.paths import check_persistent
+from orchestrator.progress import Progress, begin, silent
+from orchestrator.store.locations import Location, resolve
 from orchestrator.store.records import Snapshot
 from orchestrator.store.store import Store
 from workloads.base import Json, Workload
 from workloads.errors import ExpertGateError
 from workloads.registry import find_workload
+from workloads.spelling import option
 
 if TYPE_CHECKING:
-    from orchestrator.experts import Experts
     from orchestrator.gating.actors import GatePool
-    from orchestrator.gating.shard import GateShard
-    from orchestrator.prediction import Predictor
+    from orchestrator.gating.router import Router
+    from orchestrator.inference.experts import ExpertCache
+    from orchestrator.inference.predictor import Predictor
     from orchestrator.runtime.workers import Workers
 
 
 class Context:
+    """Opens and caches an Ensemble's resources. Its arguments are those of `Ensemble.open`."""
+
     def __init__(
         self,
         location: Location,
-        at: int | None,
-        address: str | None,
-        gate_actors: int | None,
-        progress: Progress,
+        at: int | None = None,
+        address: str | None = None,
+        gate_actors: int | None = None,
+        progress: Progress = silent,
     ) -> None:
-        if gate_actors is not None and gate_actors < 1:
-            raise ExpertGateError(f"gate_actors is {gate_actors}. Give 1 or more.")
-        self.location, self.at, self.gate_actors, self.progress = (
-            location,
-            at,
-            gate_actors,
-            progress,
-        )
+        if gate_actors is not None:
+            _check_positive("gate_actors", gate_actors)
+        self.location, self.at = location, at
+        self.gate_actors, self.progress = gate_actors, progress
         self._address = address or os.environ.get("RAY_ADDRESS") or None
         self._pool: GatePool | None = None
-        self._last_predictor: Predictor | None = None
 
     @cached_property
     def store(self) -> Store:
+        """The open store."""
         return Store(self.location)
 
     @cached_property
     def workload(self) -> Workload:
+        """The store's workload, with its shared model loaded."""
         begin(self.progress, "loading the model")
         from orchestrator.store.tensors import load_workload
 
         return load_workload(self.store)
 
+    @cached_property
+    def local_gates(self) -> Router:
+        """The gates, held in this process."""
+        from orchestrator.gating.router import Router
+
+        return Router(self.store.root)
+
     def snapshot(self) -> Snapshot:
+        """Return the version in use: `at`, or else the latest."""
         return self.store.snapshot(self.at)
 
-    def check_changeable(self) -> None:
+    def check_writable(self) -> None:
+        """Raise if a change to the store could not be made, or would not last."""
         if self.at is not None:
-            raise ExpertGateError("An old version cannot change. Open the store without `at`.")
-        check_lasting(resolve(self.location))
+            raise ExpertGateError(
+                "An old version cannot change. Open the store without `at`.", "invalid_option"
+            )
+        check_persistent(resolve(self.location))
 
-    def found(self, workload: str, options: Json) -> None:
-        self.check_changeable()
+    def create_store(self, workload: str, options: Json) -> None:
+        """Create the store, with the workload's options."""
+        self.check_writable()
         Store.check_vacant(self.location)
         begin(self.progress, "creating the store")
+        from orchestrator.gating.kinds import gate_kind
         from orchestrator.store.tensors import serialise
 
-        base = find_workload(workload).found(options)
+        shared = find_workload(workload).found(options)
+        gate_kind(shared.gates)  # refuses a kind that does not exist
         self.store = Store.create(
-            self.location, workload, base.settings, serialise(base.weights), base.gates
+            self.location, workload, shared.settings, serialise(shared.weights), shared.gates
         )
 
     @contextmanager
-    def room_for(self, workers: int, gpu: bool | None) -> Iterator[Workers]:
-        """Join Ray, and refuse at once what it cannot provide."""
-        if workers < 1:
-            raise ExpertGateError(f"workers is {workers}. Give 1 or more.")
-        with self._joined():
-            from orchestrator.runtime.nodes import attainable
+    def workers(self, number: int, gpu: bool | None) -> Iterator[Workers]:
+        """Connect to Ray for a block and plan a job's workers, or refuse what cannot fit."""
+        _check_positive("workers", number)
+        with self._connected():
+            from orchestrator.runtime.nodes import max_cluster
             from orchestrator.runtime.workers import plan_workers
 
-            yield plan_workers(workers, gpu, attainable())
+            yield plan_workers(number, gpu, max_cluster())
 
     @contextmanager
     def gate_pool(self) -> Iterator[GatePool]:
+        """Connect to Ray for a block, and provide the gate actors. Nested blocks share them."""
         if self._pool is not None:
             yield self._pool
             return
-        with self._joined():
+        with self._connected():
+            from orchestrator.data.shared_storage import check_shared
             from orchestrator.gating.actors import GatePool
-            from orchestrator.sharing import check_shared
 
             try:
                 check_shared(self.store)
@@ -108,34 +122,29 @@ class Context:
 
     @contextmanager
     def predictor(self) -> Iterator[Predictor]:
-        """With no cluster in play, the gates are scored in this process."""
+        """Provide a Predictor. It uses the gate actors only if the user has asked for a cluster."""
         snapshot = self.snapshot()
         snapshot.check_not_empty()
         on_ray = self._pool or self._address or self.gate_actors
-        with self.gate_pool() if on_ray else nullcontext(self._local_gates) as gates:
-            from orchestrator.prediction import Predictor
+        with self.gate_pool() if on_ray else nullcontext(self.local_gates) as gates:
+            from orchestrator.inference.predictor import Predictor
 
-            # Kept between calls, since it holds the metrics that settle close routes.
-            kept = self._last_predictor
-            if not (kept and kept.gates is gates and kept.snapshot.version == snapshot.version):
-                kept = self._last_predictor = Predictor(snapshot, gates, self._experts)
-            yield kept
+            yield Predictor(snapshot, gates, self._experts)
 
     @contextmanager
-    def _joined(self) -> Iterator[None]:
+    def _connected(self) -> Iterator[None]:
         from orchestrator.runtime.cluster import connected
 
         with connected(self._address, self.progress):
             yield
 
     @cached_property
-    def _experts(self) -> Experts:
-        from orchestrator.experts import Experts
+    def _experts(self) -> ExpertCache:
+        from orchestrator.inference.experts import ExpertCache
 
-        return Experts(self.store, self.workload)
+        return ExpertCache(self.store, self.workload)
 
-    @cached_property
-    def _local_gates(self) -> GateShard:
-        from orchestrator.gating.shard import GateShard
 
-        return GateShard(self.store.root)
+def _check_positive(name: str, value: int) -> None:
+    if value < 1:
+        raise ExpertGateError(f"{option(name)} is {value}. Give 1 or more.", "invalid_option")

@@ -1,4 +1,4 @@
-"""The Python API. What needs torch or Ray is imported late, since those take seconds."""
+"""The Python API. Modules that need torch or Ray are imported late, since those take seconds."""
 
 from __future__ import annotations
 
@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.context import Context
-from orchestrator.data import ReadOptions, name_tasks, spread
-from orchestrator.intake import Warn, learn_all
-from orchestrator.learning.consent import Confirm, decline
+from orchestrator.data.naming import flatten, name_tasks
+from orchestrator.data.paths import check_persistent
+from orchestrator.data.staging import ReadOptions, staged
+from orchestrator.learning.confirmation import Confirm, decline
 from orchestrator.learning.options import LearnOptions
+from orchestrator.learning.pipeline import Warn, ignore, learn_tasks
 from orchestrator.progress import Progress, begin, silent
-from orchestrator.runtime.reach import check_lasting
+from orchestrator.schemas import HistoryRecord, Metrics, PredictionRecord, TaskRecord
 from orchestrator.serving.settings import ServeSettings
-from orchestrator.staging import staged
 from orchestrator.store.check import check
 from orchestrator.store.garbage import collect
-from orchestrator.store.places import Location, Place
+from orchestrator.store.locations import Location, PathOrUrl
 from orchestrator.store.store import Store
 from workloads.base import Json
 from workloads.errors import ExpertGateError
@@ -30,7 +31,11 @@ if TYPE_CHECKING:
 
 
 class Ensemble:
-    """A store's gates and experts. Make one with `create` or `open`."""
+    """The gates and experts in one store. Make one with `create` or `open`.
+
+    Each method does what the command of the same name does, and returns what that prints with
+    `--json`. A fault that the caller can put right raises ExpertGateError. It is not thread-safe.
+    """
 
     def __init__(
         self,
@@ -41,7 +46,7 @@ class Ensemble:
         gate_actors: int | None = None,
         progress: Progress = silent,
     ) -> None:
-        """Touches nothing. If there is no store yet, `learn` creates one with the defaults."""
+        """Refer to a store without opening it. If there is none, `learn` creates a default one."""
         self._context = Context(store, at, address, gate_actors, progress)
 
     @classmethod
@@ -55,9 +60,9 @@ class Ensemble:
         progress: Progress = silent,
         **options: Any,
     ) -> Self:
-        """Create a store. The options are the workload's: `backbone`, `image_size`, `weights`."""
+        """Create a store. `options` are the workload's, such as `backbone` and `image_size`."""
         ensemble = cls(store, address=address, gate_actors=gate_actors, progress=progress)
-        ensemble._context.found(workload, options)
+        ensemble._context.create_store(workload, options)
         return ensemble
 
     @classmethod
@@ -70,64 +75,70 @@ class Ensemble:
         gate_actors: int | None = None,
         progress: Progress = silent,
     ) -> Self:
-        """Open a store that exists. It follows the latest version, unless held `at` one."""
+        """Open a store that exists.
+
+        `at` holds it at one version; otherwise it follows the latest. `address` is a Ray cluster to
+        join, `gate_actors` the number of actors for the gates, and `progress` a callback for each
+        Step.
+        """
         ensemble = cls(store, at=at, address=address, gate_actors=gate_actors, progress=progress)
-        ensemble._context.store.check_kept(ensemble.version)
+        ensemble._context.store.check_not_collected(ensemble.version)
         return ensemble
 
     @property
-    def path(self) -> Place:
+    def path(self) -> PathOrUrl:
         """The store's folder, or its URL."""
         return self._context.store.root
 
     @property
     def version(self) -> int:
+        """The number of the version in use."""
         return self._context.snapshot().version.number
 
     def describe(self) -> Json:
-        """What the store fixed when it was created."""
+        """Return the settings that were fixed when the store was created."""
         manifest = self._context.store.manifest
         return {"store": str(self.path), "workload": manifest.workload, **manifest.settings}
 
-    def tasks(self) -> list[Json]:
-        """In the order in which they were learned."""
+    def tasks(self) -> list[TaskRecord]:
+        """List the tasks, in the order in which they were learned."""
         return [task.describe() for task in self._context.snapshot().tasks.values()]
 
-    def history(self) -> list[Json]:
-        """What made each version, and whether `gc` has since taken files that it needs."""
+    def history(self) -> list[HistoryRecord]:
+        """List the change that made each version."""
         store = self._context.store
         return [
-            {"version": number, **change.describe(), "lost": number in store.log.lost}
+            change.describe(number, lost=number in store.log.lost)
             for number, change in enumerate(store.history(), 1)
         ]
 
-    def remove(self, task: str) -> Json:
-        """Take a task out of the ensemble. Gives the new entry of `history`."""
-        self._context.check_changeable()
+    def remove(self, task: str) -> HistoryRecord:
+        """Take a task out of the ensemble. Returns the new entry of `history`."""
+        self._context.check_writable()
         made = self._context.store.remove(task).version
         return self.history()[made.number - 1]
 
-    def rollback(self, version: int) -> Json:
-        """Make a new version that equals an old one. Gives the new entry of `history`."""
-        self._context.check_changeable()
+    def rollback(self, version: int) -> HistoryRecord:
+        """Make a new version that equals an old one. Returns the new entry of `history`."""
+        self._context.check_writable()
         made = self._context.store.rollback(version).version
         return self.history()[made.number - 1]
 
     def check(self) -> Json:
-        """Read every file of every version that is left, and list the `faults`."""
+        """Verify the store's files against their checksums, and list the `faults`."""
         begin(self._context.progress, "reading the store")
         return check(Store(self._context.location))
 
     def gc(self, *, keep: int = 1, confirm: Callable[[Json], bool] = lambda _: False) -> Json:
         """Delete what the last `keep` versions do not need, if `confirm` agrees to the plan."""
-        self._context.check_changeable()
+        self._context.check_writable()
         begin(self._context.progress, "reading the store")
         return collect(self._context.store, keep, confirm)
 
-    def learn(self, *data: Any, **options: Any) -> list[Json]:
-        """Learn each as a task, in order: a path, "NAME=PATH", or {name: path or dataset}.
+    def learn(self, *data: Any, **options: Any) -> list[TaskRecord]:
+        """Learn each argument as a task, in order: a path, "NAME=PATH", or {name: path or dataset}.
 
-        The options are `confirm`, `warn` and the fields of LearnOptions. Gives the new tasks.
+        It takes the options of `iter_learn`, and returns the new tasks.
         """
         return list(self.iter_learn(*data, **options))
 
@@ -135,20 +146,21 @@ class Ensemble:
         self,
         *data: Any,
         confirm: Confirm = decline,
-        warn: Warn = lambda task, note: None,
+        warn: Warn = ignore,
         **options: Any,
-    ) -> Iterator[Json]:
-        """`learn`, giving each task as it is committed. All data is checked before the first.
+    ) -> Iterator[TaskRecord]:
+        """Like `learn`, but yield each task as it is committed. All data is checked first.
 
         `confirm` is asked before an old task loses inputs, classes or most of its samples. `warn`
-        is given each task's name with each note on its data, before any training.
+        is given each warning about the data before any training. The other options are the fields
+        of LearnOptions.
         """
-        return learn_all(
+        return learn_tasks(
             self._context, name_tasks(data), LearnOptions.parse(options), confirm, warn
         )
 
-    def predict(self, *inputs: Any, **options: Any) -> list[Json]:
-        """A record for each input, in order. The options are those of `iter_predict`."""
+    def predict(self, *inputs: Any, **options: Any) -> list[PredictionRecord]:
+        """Return a record for each input, in order. It takes the options of `iter_predict`."""
         return list(self.iter_predict(*inputs, **options))
 
     def iter_predict(
@@ -159,56 +171,64 @@ class Ensemble:
         workers: int | None = None,
         gpu: bool | None = None,
         **reading: Any,
-    ) -> Iterator[Json]:
-        """For more inputs than fit in memory. `workers` share the work.
+    ) -> Iterator[PredictionRecord]:
+        """Yield a record for each input, in order, without holding them all in memory.
 
         `task` is one name or several: only their gates compete. An input can still be unknown,
-        unless `reject` is false. The other options are the fields of ReadOptions.
+        unless `reject` is false. `workers` distributes the inputs with Ray Data. The other options
+        are the fields of ReadOptions.
         """
         context = self._context
         snapshot = context.snapshot()
         snapshot.check_not_empty()
         named = [task] if isinstance(task, str) else list(task or ())
         if task is not None and not named:
-            raise ExpertGateError("The list of tasks is empty. Name some, or leave `task` out.")
+            raise ExpertGateError(
+                "The list of tasks is empty. Name some, or leave `task` out.", "invalid_option"
+            )
         for name in named:
             snapshot.task(name)
-        from orchestrator.gating.routing import candidates
-        from orchestrator.prediction import read_inputs
+        from orchestrator.gating.routes import as_candidates
 
-        among = candidates(named)
+        candidates = as_candidates(named)
         with ExitStack() as stack:
-            kind = find_workload(context.store.manifest.workload)
+            workload = find_workload(context.store.manifest.workload)
             options = ReadOptions.parse(reading)
-            staging = stack.enter_context(staged(kind, options, context.progress))
-            samples = read_inputs(kind, spread(inputs), staging.local)
+            staging = stack.enter_context(staged(workload, options, context.progress))
+            samples = staging.inputs(workload, flatten(inputs))
             if workers is None:
-                records = stack.enter_context(context.predictor()).stream(samples, among, reject)
+                predictor = stack.enter_context(context.predictor())
+                records = predictor.stream(samples, candidates, reject)
             else:
-                from orchestrator.bulk import Bulk
+                from orchestrator.inference.bulk import BulkPrediction
 
-                planned = stack.enter_context(context.room_for(workers, gpu))
+                planned = stack.enter_context(context.workers(workers, gpu))
                 stack.enter_context(context.gate_pool())
-                bulk = Bulk(self.path, snapshot.version, context.gate_actors, among, reject)
+                bulk = BulkPrediction(
+                    self.path, snapshot.version, context.gate_actors, candidates, reject
+                )
                 records = bulk.stream(samples, planned)
             advance = begin(context.progress, "predicting")
             for record in records:
                 advance(1)
-                texts = {key: record[key] for key in ("input", "error") if key in record}
-                yield record | {key: staging.original(text) for key, text in texts.items()}
+                record["input"] = staging.original(record["input"])
+                if "error" in record:
+                    record["error"] = staging.original(record["error"])
+                yield record
 
-    def evaluate(self, *data: Any, **reading: Any) -> Json:
-        """Metrics on each task's test data, named as for `learn`, and their mean over tasks."""
+    def evaluate(self, *data: Any, **reading: Any) -> Metrics:
+        """Predict each task's test data, named as for `learn`, and return the metrics."""
         return self._evaluate(data, ReadOptions.parse(reading)).metrics()
 
     def report(
         self, *data: Any, output: str | os.PathLike[str] = "report.html", **reading: Any
     ) -> Path:
-        """Write the ensemble's picture as HTML. Test data adds accuracy and routing to it."""
-        check_lasting(path := Path(output))
+        """Write an HTML report, and return its path. Test data adds accuracy and routing to it."""
+        check_persistent(path := Path(output))
         if path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir():
             raise ExpertGateError(
-                f"Cannot write a report to {path}. Give a FILE.html in a folder that exists."
+                f"Cannot write a report to {path}. Give a FILE.html in a folder that exists.",
+                "invalid_option",
             )
         snapshot = self._context.snapshot()
         snapshot.check_not_empty()
@@ -222,13 +242,13 @@ class Ensemble:
 
     @contextmanager
     def serve(self, host: str = "127.0.0.1", port: int = 8000, **options: Any) -> Iterator[str]:
-        """Serve for the length of a block, giving the server's URL.
+        """Run the HTTP server for a block, and provide its URL.
 
-        The options are `replicas`, `max_replicas`, `gpus`, `cache_mb` and `timeout`.
+        The options are `at`, `replicas`, `max_replicas`, `gpus`, `cache_mb` and `timeout`.
         """
         context = self._context
-        given = {"store": str(self.path), "at": context.at, "gate_actors": context.gate_actors}
-        settings = ServeSettings.parse(options | given)
+        defaults = {"at": context.at, "gate_actors": context.gate_actors}
+        settings = ServeSettings.parse(defaults | options | {"store": str(self.path)})
         from orchestrator.serving.server import claimed_cluster, claimed_port, running
 
         with claimed_port(host, port) as port, context.gate_pool(), claimed_cluster():
@@ -238,7 +258,7 @@ class Ensemble:
 
     @contextmanager
     def connect(self) -> Iterator[Self]:
-        """Keep Ray up for a block of calls, all of which then route through the gate actors."""
+        """Keep Ray connected for a block of calls, which then route through the gate actors."""
         with self._context.gate_pool():
             yield self
 
@@ -246,8 +266,11 @@ class Ensemble:
         context, named = self._context, name_tasks(data)
         for name in named:
             context.snapshot().task(name, "; name the data with NAME=PATH")
-        kind = find_workload(context.store.manifest.workload)
-        with context.predictor() as predictor, staged(kind, options, context.progress) as staging:
+        workload = find_workload(context.store.manifest.workload)
+        with (
+            context.predictor() as predictor,
+            staged(workload, options, context.progress) as staging,
+        ):
             from orchestrator.evaluation.metrics import evaluate
 
             local = {name: staging.local(source) for name, source in named.items()}

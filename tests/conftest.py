@@ -6,7 +6,7 @@ import torch
 from hypothesis import settings
 
 from orchestrator import Ensemble
-from orchestrator.runtime.private import private_ray
+from orchestrator.runtime.launcher import private_ray
 from tests.seaweed import BUCKET, seaweed
 from tests.support import glyphs, learn_here, shapes, stripes, write_folders
 

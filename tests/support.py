@@ -5,7 +5,6 @@ import json
 import os
 import random
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -19,16 +18,13 @@ import requests
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from orchestrator.gating.shard import GateShard
-from orchestrator.learning.algorithm import Learner
-from orchestrator.learning.consent import decline
-from orchestrator.learning.loop import Loop
+from orchestrator.context import Context
+from orchestrator.learning.backends import local_backend
+from orchestrator.learning.confirmation import decline
 from orchestrator.learning.options import LearnOptions
+from orchestrator.learning.pipeline import learn_tasks
 from orchestrator.progress import silent
 from orchestrator.store.bucket import Bucket
-from orchestrator.store.store import Store
-from orchestrator.store.tensors import load_workload
-from workloads.base import Data
 from workloads.classification.demo import draw_glyph, draw_shape
 
 EXPERTGATE = str(Path(sys.executable).with_name("expertgate"))
@@ -83,20 +79,11 @@ def agree(loss):
 
 
 def learn_here(root, name, data, confirm=decline, progress=silent, **options):
-    """Algorithm 1 on a freshly opened store, with the gates and the training in this process."""
-    store = Store(root)
-    workload = load_workload(store)
-
-    @contextmanager
-    def train(folder, plans, progress):
-        [plan] = plans
-        yield plan, workload.train(folder, plan, Loop(progress))
-
-    learner = Learner(store, workload, GateShard(store.root), train, progress, confirm=confirm)
-    given = data if isinstance(data, Data) else Data(data)
-    replacing = store.snapshot().tasks.get(name) if options.get("replace") else None
-    survey = workload.survey(given, lambda _: None)
-    return learner.learn(name, given, LearnOptions(**options), survey, replacing)
+    """`learn` with all of its checks, but with the gates and the training in this process."""
+    context = Context(root, progress=progress)
+    options = LearnOptions(**options)
+    list(learn_tasks(context, {name: data}, options, confirm, start_backend=local_backend))
+    return context.snapshot().task(name)
 
 
 def run(*arguments, **options):
@@ -113,7 +100,7 @@ def serving():
         try:
             yield json.loads(server.stdout.readline())["url"]
         finally:
-            server.send_signal(signal.SIGINT)
+            server.terminate()  # a background job ignores SIGINT
 
 
 def json_lines(result):

@@ -1,11 +1,13 @@
 """The contract between the orchestrator and a workload.
 
 The orchestrator sees an input only as a vector of gate features, and an expert only as named
-tensors and a JSON description. Everything else belongs to the workload.
+tensors with a JSON description. Everything else belongs to the workload. Start at `Workload`, at
+the end of this file; the records above it are its arguments and results.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,30 +26,25 @@ T = TypeVar("T")
 Json: TypeAlias = dict[str, Any]
 Weights: TypeAlias = "dict[str, Tensor]"
 Advance: TypeAlias = Callable[[int], None]
-"""Told how many more samples are done."""
+"""A progress callback. Call it with the number of samples done since the last call."""
 
 FOLDS = 5
+"""The number of cross-validation folds."""
 VALIDATION_ONLY = -1
-"""The fold of samples that the user set aside for validation. Nothing is fitted to them."""
+"""The fold of samples in the user's own validation split. Nothing is fitted to them."""
 
 
-@dataclass(frozen=True)
-class Foundation:
-    """What every task in a store shares, fixed when the store is created."""
-
-    settings: Json
-    weights: Weights
-    gates: GateSettings
+# Reading data
 
 
 @dataclass(frozen=True)
 class Data:
-    """One thing that a user gave, and how to read it."""
+    """A source of data that a user gave, with their options for reading it."""
 
     source: Any
-    """A local path, bytes from an HTTP body, or any object from Python."""
+    """A local path, the bytes of an HTTP upload, or any Python object."""
     columns: Mapping[str, str] = field(default_factory=dict)
-    """For a table: the column that plays each role, where the user has said."""
+    """For a table: the column for each role that the user named, such as {"label": "species"}."""
     skip_unreadable: bool = False
     """Whether to learn without the samples that cannot be read."""
     exclude: Sequence[str] = ()
@@ -60,86 +57,85 @@ class Data:
 
 @dataclass(frozen=True)
 class Sample:
-    """One input, not yet read."""
+    """One input, which is read only when `load` is called."""
 
     name: str
     load: Callable[[], Any]
-    """Gives what `Workload.prepare` takes, or raises ExpertGateError.
+    """Returns the argument for `Workload.prepare`, or raises ExpertGateError.
 
-    On another node, a path arrives as the file's bytes.
+    If the sample has been sent to another node, a path is replaced by the file's bytes.
     """
     truth: Any = None
+    """The ground truth, such as a label. It comes back as `Outcome.truth`."""
 
     @classmethod
     def failing(cls, name: str, error: Exception) -> Sample:
+        """Make a sample that raises when it is loaded, so that it fails alone and in its turn."""
+
         def load() -> NoReturn:
             raise error
 
         return cls(name, load)
 
 
-Mapper: TypeAlias = Callable[
-    [Callable[[Any, Sequence[Sample]], Any], Iterable[Sequence[Sample]]], Iterator[Any]
-]
-"""Gives `work(workload, batch)` for each batch in order, perhaps from other nodes."""
-
-
 @dataclass(frozen=True)
 class Survey:
-    """What a task's training data holds."""
+    """A summary of a task's training data, made by reading it through before any training."""
 
     samples: int
     classes: frozenset[str] = frozenset()
-    """If it has any. An expert's details list its own under the same name."""
+    """The class names, if any. The expert's `details` should list them under "classes" too."""
     skipped: Sequence[str] = ()
-    """Each sample that is left out, with the cause."""
+    """A line for each unreadable sample that is left out, with the cause."""
     notes: Sequence[str] = ()
-    """What else in the data is not used, in whole sentences for the user."""
+    """Warnings for the user about other parts of the data that are not used."""
     fingerprint: str | None = None
     """A digest of the samples. Without one, the files at the data's path are hashed."""
 
 
+Mapper: TypeAlias = Callable[
+    [Callable[[Any, Sequence[Sample]], Any], Iterable[Sequence[Sample]]], Iterator[Any]
+]
+"""`mapper(work, batches)` yields `work(workload, batch)` in order, perhaps run on other nodes."""
+
+
+# Fitting a gate
+
+
 @dataclass(frozen=True)
-class Encoding:
-    """A batch after the work that all tasks share."""
-
-    features: Tensor
-    """[batch, width] in float32 on the CPU: the gates' view, in the form that their kind needs."""
-    state: Any
-    """Whatever the experts resume from."""
-
-
-@dataclass(frozen=True)
-class Form:
-    """Some of a task's samples, changed in a way that should not change their task."""
+class Augmentation:
+    """The features of some samples after a change that should not alter their task."""
 
     rows: Tensor
-    """[few] indices of the samples."""
+    """[few] indices into `GateData.features`."""
     features: Tensor
     """[few, width], after the change."""
 
 
 @dataclass(frozen=True)
 class GateData:
-    """What a new task's gate is fitted to."""
+    """The training data of a new task's gate."""
 
     features: Rows
-    """[samples, width], as in Encoding."""
+    """[samples, width]: the same features as `Encoding.features`."""
     groups: Tensor
-    """[samples] integers. The gate keeps one mean per group; all zero if there are no labels."""
+    """[samples] class indices. A linear gate keeps a mean for each. All zero without classes."""
     folds: Tensor
-    """[samples] integers from 0, or VALIDATION_ONLY. Folds are held out in turn."""
-    forms: Sequence[Form] = ()
-    """As many for every task."""
+    """[samples] cross-validation folds, from 0, or VALIDATION_ONLY."""
+    augmentations: Sequence[Augmentation] = ()
+    """Changes that the gate should tolerate. Every task in a store must have the same number."""
     notes: Sequence[str] = ()
-    """Whatever is amiss in the data, in whole sentences for the user."""
+    """Warnings for the user about the data."""
     resolution: float | Tensor = 0
-    """For a Gaussian gate: the least change that means anything, in each feature or in all."""
+    """For a Gaussian gate: a floor on the standard deviation, of all features or of each."""
 
 
 def validation_mask(folds: Tensor) -> Tensor:
-    """The user's validation samples if there are any, else fold 0."""
+    """Select the validation samples: the user's own split if there is one, else fold 0."""
     return folds == folds.min()
+
+
+# Training an expert
 
 
 @dataclass(frozen=True)
@@ -156,119 +152,137 @@ class Plan:
     """The orchestrator's instructions for training one expert."""
 
     parent: SavedExpert | None = None
+    """The expert to initialise from."""
     transfer: Transfer = "finetune"
-    insist: bool = False
-    """The user named the parent or the method, so validation does not overrule them."""
+    force_parent: bool = False
+    """The user asked for this parent or for LwF, so use it even if it validates worse."""
     depth: int | None = None
-    """How much of the shared model the expert owns; None leaves it to the workload."""
-    pace: float = 1.0
+    """How many of the backbone's last blocks to tune. None leaves it to the workload."""
+    lr_scale: float = 1.0
     """A factor on the workload's own learning rate."""
     distillation: float = 1.0
-    """The weight of LwF's term."""
+    """The weight of LwF's distillation loss."""
     options: Mapping[str, Any] = field(default_factory=dict)
-    """The workload's own, as the user gave them."""
+    """The workload's own options, as the user gave them with `--set`."""
 
     @property
-    def open(self) -> bool:
-        """Whether the form of the expert is left wholly to validation."""
-        return self.depth is None and not self.insist
+    def is_automatic(self) -> bool:
+        """Whether both the depth and the use of the parent are left to validation."""
+        return self.depth is None and not self.force_parent
 
 
 @dataclass(frozen=True)
-class Choices:
-    """What a search may put in a plan."""
+class SearchSpace:
+    """The values that `learn --tune` may put in a plan."""
 
     depths: Sequence[int | None]
     inherited_depth: int | None
-    """The least depth of a child; None if there is no parent, or it has nothing to pass on."""
+    """The least depth that can use the parent's weights. None if there are none to use."""
 
 
 @dataclass(frozen=True)
 class Trained:
-    """A new expert, and how it came about."""
+    """A new expert, with an account of its training."""
 
     expert: SavedExpert
     inherited: bool
-    """Whether it started from the parent's weights."""
+    """Whether it was initialised from the parent's weights."""
     transfer: str
-    """The method used: the plan's, "finetune", "head" if nothing shared was tuned, or "scratch"."""
+    """The method used: "lwf", "finetune", "head" (the backbone stayed frozen) or "scratch"."""
     reason: str
-    """Why it has this form, in whole sentences."""
+    """An explanation for the user of the choices that training made."""
     score: float
-    """On validation data, as `Lesson.validate` gives it."""
+    """The validation score, by which plans are compared. Higher is better."""
     losses: dict[str, float] = field(default_factory=dict)
-    """Each loss term's mean over the last epoch."""
+    """Each loss term's mean over the epoch that was kept."""
 
 
-class Lesson(Protocol):
-    """One run of gradient descent."""
+class TrainingSpec(Protocol):
+    """Describes one run of gradient descent. `workloads.drill` has a ready-made one."""
 
     @property
     def title(self) -> str:
-        """Unlike that of any other lesson for the same expert."""
+        """Shown as progress, and used as the checkpoint key: unique in one expert's training."""
 
     @property
     def objective(self) -> nn.Module:
-        """Maps a batch to named loss terms, which are summed."""
+        """The module to train. It maps a batch to named loss terms, which are summed."""
 
     @property
-    def epochs(self) -> int: ...
+    def epochs(self) -> int:
+        """The most epochs to run."""
 
     @property
     def patience(self) -> int:
-        """Give up after this many epochs with no new best score, counting the one at the start."""
+        """Stop early after this many epochs that beat neither the start nor any earlier epoch."""
 
     @property
-    def steps_per_epoch(self) -> int: ...
+    def steps_per_epoch(self) -> int:
+        """The number of batches that `batches` yields."""
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """For AdamW, each with its peak `lr`."""
+        """Return the parameter groups for AdamW, each with its peak `lr`."""
 
     def batches(self, epoch: int, rank: int, workers: int) -> Iterator[Any]:
-        """This worker's part of each step's batch. The parts are equal in size."""
+        """Yield this worker's shard of each step's batch. All shards are the same size."""
 
     def validate(self) -> float:
-        """A score on held-out data; higher is better."""
+        """Score the current weights on held-out data. Higher is better."""
 
 
 @dataclass(frozen=True)
-class Fit:
-    """The best epoch of a lesson."""
+class FitResult:
+    """The validation score and the mean training losses of the best epoch."""
 
     score: float
     losses: dict[str, float]
 
 
 class Trainer(Protocol):
-    """Runs lessons for a workload, which trains alike in each Ray Train worker."""
+    """Runs gradient descent for a workload. `Workload.train` runs in every Ray Train worker."""
 
-    def agree(self, choice: T) -> T:
-        """The first worker's. Others may round differently, and must not go another way."""
+    def broadcast(self, value: T) -> T:
+        """Return rank 0's value in every worker. Use it on a decision that rounding could sway."""
 
-    def fit(self, lesson: Lesson) -> Fit:
-        """Leaves the lesson's objective with the weights of its best epoch."""
+    def fit(self, spec: TrainingSpec) -> FitResult:
+        """Train the spec's objective, and leave it with the weights of its best epoch."""
+
+
+# Predicting and evaluating
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A batch of inputs after the computation that all tasks share."""
+
+    features: Tensor
+    """[batch, width] in float32 on the CPU: the gates' input."""
+    state: Any
+    """Whatever the experts need, such as the backbone's activations."""
 
 
 class Expert(Protocol):
-    def answer(self, encoding: Encoding, rows: Tensor) -> list[Json]:
-        """One answer for each of these rows of the batch.
+    """One task's model, loaded for inference."""
 
-        Three keys have a meaning here, and none is needed. `confidence`, from 0 to 1, is the
-        chance that the answer is right if the task is. It helps to decide between close gates, and
-        users see it as `label_confidence`. `pictures` maps plain names to PNG files in base64.
-        `error` says why this expert cannot answer for the input.
+    def answer(self, encoding: Encoding, rows: Tensor) -> list[Json]:
+        """Return a dictionary for each of `rows`, which are [some] indices into the batch.
+
+        Three keys are special, and all are optional. `confidence`, from 0 to 1, is the chance that
+        the answer is right if the task is: it helps to rerank close tasks, and users see it as
+        `label_confidence`. `pictures` maps names to PNG files in base64. `error` says why this
+        expert cannot answer for the input.
         """
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one test sample."""
+    """The result for one test sample."""
 
     truth: Any
     answer: Json
-    """From the expert that the gates chose."""
+    """The answer of the expert that it was routed to."""
     oracle: Json
-    """From the expert of the sample's own task."""
+    """The answer of its own task's expert."""
     right_task: bool
     known: bool
 
@@ -281,88 +295,127 @@ class Figure(NamedTuple):
     media_type: str = "image/png"
 
 
+# The workload itself
+
+
 @dataclass(frozen=True)
-class Demo:
-    """Generated data that shows a workload off."""
+class Foundation:
+    """What all tasks in a store share, such as the backbone. It is fixed at creation."""
 
     settings: Json
+    weights: Weights
+    gates: GateSettings
+
+
+@dataclass(frozen=True)
+class Demo:
+    """Generated data for `expertgate demo`."""
+
+    settings: Json
+    """Options for creating the store."""
     tasks: dict[str, Path]
-    """In the order to learn them."""
+    """Each task's data, in the order to learn them."""
     example: Path
-    """One input, as a file."""
+    """A file that holds one input."""
 
 
 class Workload(Protocol):
-    """A kind of expert, with its data. Registered under the entry point `expertgate.workloads`."""
+    """A kind of expert, with its data. Register it under the entry point `expertgate.workloads`."""
 
     answer_key: str
-    """The key of an answer that is null when the input is unknown."""
+    """The main key of an answer, such as "label". It is null when the input is unknown."""
     window: int
-    """Inputs to encode at once, given plenty. Each expert then gets its share in one call."""
-    draws: bool = True
+    """The batch size for bulk prediction."""
+    has_pictures: bool = True
     """Whether any of its answers can have `pictures`."""
     layout_options: tuple[str, ...] = ()
-    """Those of Data's `exclude`, `as_class` and `images` that it heeds. The others are refused."""
+    """Which of Data's `exclude`, `as_class` and `images` it supports. The others are refused."""
 
     def __init__(self, settings: Json, weights: Weights) -> None:
-        """Take up what `found` made. Nothing may download here."""
+        """Build the shared model from a store's Foundation. Nothing may be downloaded here."""
 
     @classmethod
     def found(cls, options: Mapping[str, Any]) -> Foundation:
-        """Turn the user's options into the fixed part of a new store."""
+        """Create (found) a new store's shared model, from the options of `init`."""
 
     @staticmethod
     def demo(folder: Path) -> Demo:
         """Write a few small tasks into an empty folder."""
 
+    # Learning a task calls these in order.
+
     @staticmethod
     def survey(data: Data, advance: Advance) -> Survey:
-        """Read a task's training data through, or say why it is unfit."""
-
-    def cache(self, data: Data, folder: Path, advance: Advance, mapper: Mapper) -> GateData:
-        """Put all that `train` needs into an empty folder."""
+        """Read a task's training data through, and raise ExpertGateError if it is unfit."""
 
     def check(self, plan: Plan) -> None:
-        """Refuse a plan that cannot be followed."""
+        """Raise ExpertGateError if a plan cannot be followed."""
+
+    def cache(self, data: Data, folder: Path, advance: Advance, mapper: Mapper) -> GateData:
+        """Write all that `train` needs into an empty folder, and return the gate's data."""
+
+    def choices(self, parent: SavedExpert | None) -> SearchSpace:
+        """Say what `learn --tune` may vary, given this parent."""
 
     def train(self, folder: Path, plan: Plan, trainer: Trainer) -> Trained:
-        """Make an expert from what `cache` wrote."""
+        """Train an expert on what `cache` wrote."""
 
-    def choices(self, parent: SavedExpert | None) -> Choices: ...
+    # Prediction calls these in order.
 
     @staticmethod
     def inputs(data: Data) -> Iterator[Sample]:
-        """The inputs in one thing that a user gave to `predict`."""
-
-    def tests(self, data: Data, details: Json) -> Iterator[Sample]:
-        """The test samples of the task that has these details."""
-
-    def prepare(self, loaded: Any) -> Any:
-        """Make one input ready to batch, or raise ExpertGateError. Thread-safe."""
+        """Yield the inputs in one argument of `predict`, or in one HTTP upload."""
 
     def decoded_size(self, content: bytes) -> int:
-        """About how many bytes `prepare` unpacks this upload to. It must be quick, and not raise.
+        """Estimate the memory, in bytes, that decoding an upload takes. Be quick, and never raise.
 
         The server decodes large uploads apart from small ones, and few at a time.
         """
         return 8 * len(content)
 
-    def encode(self, prepared: Sequence[Any]) -> Encoding: ...
+    def prepare(self, loaded: Any) -> Any:
+        """Decode and preprocess one input, or raise ExpertGateError. It must be thread-safe."""
+
+    def encode(self, prepared: Sequence[Any]) -> Encoding:
+        """Run the shared model on a batch of prepared inputs."""
+
+    def expert(self, saved: SavedExpert) -> Expert:
+        """Load an expert for inference."""
+
+    def answer_batch(self, encoding: Encoding, pairs: Sequence[tuple[int, Expert]]) -> list[Json]:
+        """Return an answer for each (row, expert) pair, in order.
+
+        By default each expert answers its own rows in one call. Override this to serve many experts
+        in one pass.
+        """
+        import torch  # slow to import, and commands such as `tasks` use this module without it
+
+        groups = defaultdict(list)
+        for index, (_, expert) in enumerate(pairs):
+            groups[id(expert)].append(index)
+        answers: dict[int, Json] = {}
+        for indices in groups.values():
+            expert, rows = pairs[indices[0]][1], torch.tensor([pairs[i][0] for i in indices])
+            answers.update(zip(indices, expert.answer(encoding, rows), strict=True))
+        return [answers[index] for index in range(len(pairs))]
+
+    # Evaluation and the report
+
+    def tests(self, data: Data, details: Json) -> Iterator[Sample]:
+        """Yield the test samples in `data`, for the task whose expert has these details."""
+
+    def measure(self, outcome: Outcome) -> dict[str, float]:
+        """Compute the metrics of one test sample."""
+
+    def summarise(self, per_sample: Mapping[str, Sequence[float]]) -> dict[str, float]:
+        """Reduce each metric's per-sample values to a task's metrics. By default, by the mean."""
+        return {name: fmean(values) for name, values in per_sample.items()}
 
     def picture(self, prepared: Any) -> bytes | None:
-        """A small PNG of one input, for the report."""
+        """Return a small PNG of one input, for the report's misrouted inputs."""
         return None
 
     @staticmethod
     def illustrate(load: Callable[[], SavedExpert], examples: Sequence[Outcome]) -> list[Figure]:
-        """What an expert has learned, for the report. There are examples only with test data."""
+        """Draw what an expert learned, for the report. `examples` is empty without test data."""
         return []
-
-    def expert(self, saved: SavedExpert) -> Expert: ...
-
-    def measure(self, outcome: Outcome) -> dict[str, float]:
-        """Figures of one sample."""
-
-    def summarise(self, figures: Mapping[str, Sequence[float]]) -> dict[str, float]:
-        """A task's metrics, from each figure's values over its samples."""
-        return {name: fmean(values) for name, values in figures.items()}

@@ -1,4 +1,4 @@
-"""Digests that tell whether a task's data is what it was."""
+"""Digests that detect whether a task's data has changed since it was learned."""
 
 import hashlib
 import json
@@ -10,19 +10,19 @@ from workloads.reading.files import walk
 
 
 class Fingerprint:
-    """A digest of samples, whatever their order. It tells nothing of any one sample."""
+    """An order-independent digest of a set of samples. No single sample can be read from it."""
 
     def __init__(self) -> None:
         self._total = 0
 
-    def add(self, content: Path | bytes, *facts: object) -> None:
-        """One sample's file or bytes, with whatever else is learned of it, such as its label."""
+    def add(self, content: Path | bytes, *metadata: object) -> None:
+        """Add one sample's file or bytes, with any metadata that matters, such as its label."""
         if isinstance(content, Path):
             with content.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256")
         else:
             digest = hashlib.sha256(content)
-        digest.update(json.dumps(facts).encode())
+        digest.update(json.dumps(metadata).encode())
         self._total += int.from_bytes(digest.digest())
 
     def __str__(self) -> str:
@@ -30,7 +30,7 @@ class Fingerprint:
 
 
 def fingerprint_files(data: Data) -> str | None:
-    """Of the files at the data's path, and how they are to be read. None if it has no path."""
+    """Hash the files at the data's path, and its column roles. Return None if it has no path."""
     if not isinstance(data.source, str | PathLike):
         return None
     if not (root := Path(data.source).expanduser()).exists():

@@ -1,14 +1,15 @@
-"""Where to compute, and in what precision."""
+"""Chooses the device and the floating-point precision."""
 
 import torch
 
 
 def best_device() -> torch.device:
+    """Return the CUDA device if there is one, else the CPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def best_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the processor has instructions for it; emulated, it is the slower one."""
+    """Return bfloat16 if the device supports it natively, else float32: emulation is slower."""
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:

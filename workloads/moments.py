@@ -1,4 +1,4 @@
-"""The means and spread of grouped features, which gates and heads are both built on."""
+"""Class means, pooled covariance and whitening, for the gates and the classification heads."""
 
 from typing import NamedTuple
 
@@ -9,13 +9,19 @@ from workloads.rows import Rows
 
 
 class Moments(NamedTuple):
+    """The statistics of linear discriminant analysis."""
+
     means: Tensor
-    """[groups that have a sample, width]"""
+    """[non-empty groups, width]"""
     covariance: Tensor
-    """[width, width], of the samples round their own group's mean."""
+    """[width, width]: the pooled within-group covariance."""
 
 
 def moments(features: Rows, groups: Tensor, mask: Tensor) -> Moments:
+    """Compute the Moments of the [samples, width] features that a [samples] mask selects.
+
+    `groups` holds each sample's group index. The features are read from disk in two passes.
+    """
     counts = groups[mask].bincount()
     means = torch.zeros(len(counts), features.width)
     for rows, chunk in features.chunks(mask):
@@ -28,7 +34,10 @@ def moments(features: Rows, groups: Tensor, mask: Tensor) -> Moments:
 
 
 def whitening(covariance: Tensor, ridge: float) -> Tensor:
-    """A matrix W such that x W has unit variance, once `ridge` is added to each variance of x."""
+    """Return the [width, width] Cholesky whitening matrix W of `covariance + ridge * I`.
+
+    If x has that covariance, `x @ W` has the identity.
+    """
     identity = torch.eye(len(covariance))
     root = torch.linalg.cholesky(covariance + ridge * identity)
     inverse: Tensor = torch.linalg.solve_triangular(root, identity, upper=False)

@@ -10,14 +10,17 @@ GROUP = "expertgate.workloads"
 
 
 def workload_names() -> list[str]:
+    """List the installed workloads."""
     return sorted(entry_points(group=GROUP).names)
 
 
 def find_workload(name: str) -> type[Workload]:
+    """Import the workload class that is registered under this name."""
     for entry in entry_points(group=GROUP, name=name):
         workload: type[Workload] = entry.load()
         return workload
     raise ExpertGateError(
         f"No workload named {name!r} is installed. "
-        f"Install its package, or choose from: {', '.join(workload_names())}."
+        f"Install its package, or choose from: {', '.join(workload_names())}.",
+        "invalid_option",
     )

@@ -12,10 +12,10 @@ CHUNK_BYTES = 32 << 20
 
 
 class Rows:
-    """Rows of one shape and type, appended in batches and read in any order.
+    """An append-only tensor in a file, with random access to its rows.
 
-    Rows are read rather than mapped, so a process's resident size stays level however many there
-    are.
+    The file is read, not memory-mapped, so a process's resident size does not grow with the data. A
+    JSON header beside it holds a row's shape and dtype.
     """
 
     def __init__(self, path: Path) -> None:
@@ -23,13 +23,13 @@ class Rows:
         self._header = path.with_suffix(".json")
 
     def append(self, batch: Tensor) -> None:
-        """First drops any part of a row, or of the header, that a killed writer has left."""
+        """Append a [batch, ...] tensor, first discarding any partial write by a killed process."""
         if not self._path.exists():
             dtype = str(batch.dtype).removeprefix("torch.")
             self._header.write_text(json.dumps([batch.shape[1:], dtype]))
         with self._path.open("ab") as file:
-            if torn := file.tell() % self._layout()[2]:
-                file.truncate(file.tell() - torn)
+            if partial_bytes := file.tell() % self._layout()[2]:
+                file.truncate(file.tell() - partial_bytes)
             file.write(batch.cpu().contiguous().view(torch.uint8).numpy().data)
 
     def __len__(self) -> int:
@@ -37,6 +37,7 @@ class Rows:
 
     @property
     def width(self) -> int:
+        """The size of a row's last dimension."""
         return self._layout()[0][-1]
 
     def __getitem__(self, indices: Tensor) -> Tensor:
@@ -50,11 +51,12 @@ class Rows:
         return raw.view(dtype).view(len(indices), *shape)
 
     def chunks(self, mask: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """The rows that a mask selects, as (indices, rows), a bounded number at a time."""
+        """Yield (indices, rows) for the rows that a mask selects, up to CHUNK_BYTES at a time."""
         for indices in mask.nonzero()[:, 0].split(max(1, CHUNK_BYTES // self._layout()[2])):
             yield indices, self[indices]
 
     def _layout(self) -> tuple[list[int], torch.dtype, int]:
+        """Return a row's shape, its dtype and its size in bytes."""
         shape, name = json.loads(self._header.read_text())
         dtype = getattr(torch, name)
         return shape, dtype, math.prod(shape) * dtype.itemsize

@@ -10,22 +10,24 @@ from workloads.errors import ExpertGateError
 Transfer = Literal["lwf", "finetune"]
 
 
-def _listed(given: object) -> object:
+def _as_sequence(given: object) -> object:
     return () if given is None else [given] if isinstance(given, str) else given
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_sequence)]
 """An option that may be repeated. In Python it takes None, one name, or a list of them."""
 
 
 class Settings(BaseModel):
-    """Immutable, and strict about unknown keys."""
+    """A pydantic model that is immutable and refuses unknown keys."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", validate_by_name=True, serialize_by_alias=True
+    )
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Validate what a user gave."""
+        """Validate a user's options, or raise an ExpertGateError that lists the valid ones."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -34,32 +36,33 @@ class Settings(BaseModel):
                 for fault in error.errors()
             )
             raise ExpertGateError(
-                f"Wrong settings ({faults}). The settings are: {', '.join(cls.model_fields)}."
+                f"Wrong settings ({faults}). The settings are: {', '.join(cls.model_fields)}.",
+                "invalid_option",
             ) from None
 
 
 class GateSettings(Settings):
-    """How a workload wants its gates made and read. A store fixes these when it is created."""
+    """How a workload's gates are fitted and used. A store fixes these when it is created."""
 
-    kind: Literal["linear", "sigmoid", "gaussian"] = "linear"
-    """A linear gate needs features with a mean square of about 1. A Gaussian one takes them in any
-    units, with NaN for those that an input lacks."""
+    kind: str = "linear"
+    """`linear` needs features with a mean square of about 1. `gaussian` takes features in any
+    units, with NaN for those that an input lacks. `sigmoid` is the paper's."""
     rank: int = Field(128, ge=1)
-    """Units in the autoencoder's code. A Gaussian gate needs one for each feature of its task."""
+    """The size of the autoencoder's code. For a Gaussian gate, the most features in a task."""
     temperature: float = Field(1 / 15, gt=0)
-    """Of the softmax over gates. For linear gates, the softmax is over log errors."""
+    """The temperature of the softmax over the gates' errors (log errors, for linear gates)."""
     lwf_threshold: float | None = 1.0
-    """Above this relatedness a child learns by LwF, and else by fine-tuning. None: always LwF."""
+    """A new expert learns by LwF above this relatedness, else by fine-tuning. None: always LwF."""
     known_quantile: float = Field(0.975, gt=0, le=1)
-    """The share of a task's held-out inputs that its gate recognises."""
+    """The share of a task's held-out inputs that must pass as known."""
 
-    # The rest concern linear gates only.
+    # The rest concern linear gates only. An alias is the field's key in a store.
     shrinkage: float = Field(1.0, gt=0)
-    """A direction with this variance is half reconstructed. Features have mean square 1."""
-    joints: tuple[int, ...] = ()
-    """Where the features divide into parts, which weigh alike in calling an input unknown."""
-    wake_margin: float = Field(0.3, ge=0)
-    """An expert is woken if its gate's error is within this fraction of the least."""
+    """The ridge penalty on the code: a direction with this variance is half reconstructed."""
+    feature_splits: tuple[int, ...] = Field((), alias="joints")
+    """Indices that split the features into parts, which count equally in novelty detection."""
+    rerank_margin: float = Field(0.3, ge=0, alias="wake_margin")
+    """Tasks whose gate error is within this fraction of the best are reranked."""
 
 
 PAPER_GATES = GateSettings(kind="sigmoid", rank=100, temperature=2, lwf_threshold=0.85)

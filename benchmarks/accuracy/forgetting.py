@@ -4,7 +4,6 @@ import random
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -14,15 +13,14 @@ from benchmarks.accuracy.probes import calibration_error
 from benchmarks.accuracy.streams import TaskData, cifar_tasks, image_tasks
 from benchmarks.tables import Row, Tables
 from orchestrator import Ensemble
-from orchestrator.gating.shard import GateShard
-from orchestrator.learning.algorithm import Learner
-from orchestrator.learning.consent import HARMFUL_SHARE
-from orchestrator.learning.loop import Loop
+from orchestrator.context import Context
+from orchestrator.learning.backends import local_backend
+from orchestrator.learning.confirmation import HARMFUL_SHARE
 from orchestrator.learning.options import LearnOptions
+from orchestrator.learning.pipeline import learn_tasks
 from orchestrator.progress import Progress, begin
+from orchestrator.schemas import PredictionRecord
 from orchestrator.store.store import Store
-from orchestrator.store.tensors import load_workload
-from workloads.base import Data, Json, Plan, Trained
 
 HIGH_CONFIDENCE = 0.9
 
@@ -36,7 +34,7 @@ class Pair(NamedTuple):
 
 class Measured(NamedTuple):
     row: Row
-    answers: list[tuple[Json, bool]]
+    answers: list[tuple[PredictionRecord, bool]]
     """For each of the old task's test images: its record, and whether task and label are right."""
 
 
@@ -90,7 +88,7 @@ def _classes(task: TaskData, start: int, stop: int) -> TaskData:
 
 
 def _samples(task: TaskData, start: float, stop: float) -> TaskData:
-    """This stretch of each class's training images."""
+    """Keep this fraction range of each class's training images."""
     sizes, train = Counter(label for _, label in task.train), []
     seen: Counter[str] = Counter()
     for image, label in task.train:
@@ -101,20 +99,12 @@ def _samples(task: TaskData, start: float, stop: float) -> TaskData:
 
 
 def _both_orders(store: Store, pair: Pair) -> Iterator[Measured]:
-    workload, tasks = load_workload(store), {"one": pair.one, "other": pair.other}
-
-    @contextmanager
-    def train(
-        folder: Path, plans: Sequence[Plan], progress: Progress
-    ) -> Iterator[tuple[Plan, Trained]]:
-        yield plans[0], workload.train(folder, plans[0], Loop(progress))
-
-    learner = Learner(store, workload, GateShard(store.root), train, confirm=lambda _: True)
+    context, tasks = Context(store.root), {"one": pair.one, "other": pair.other}
 
     def learn(name: str) -> dict[str, float]:
-        data, old = Data(tasks[name].train), store.snapshot().tasks.get(name)
-        survey = workload.survey(data, lambda _: None)
-        return learner.learn(name, data, LearnOptions(depth=0), survey, old).takes_from
+        data, options = {name: tasks[name].train}, LearnOptions(depth=0, replace=True)
+        [task] = learn_tasks(context, data, options, lambda _: True, start_backend=local_backend)
+        return task["takes_from"]
 
     learn("one")
     for old, new in [("one", "other"), ("other", "one")]:

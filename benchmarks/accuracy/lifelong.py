@@ -1,8 +1,10 @@
 """Learns a whole stream with default settings, as a user would, and sets the peers beside it."""
 
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
 import torch
 
@@ -12,7 +14,7 @@ from benchmarks.accuracy.streams import Stream, cifar_tasks, image_tasks
 from benchmarks.tables import Row, Tables
 from orchestrator import Ensemble
 from orchestrator.progress import Progress, begin
-from orchestrator.store.places import Place
+from orchestrator.store.locations import PathOrUrl
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
 from workloads.base import Json
@@ -86,10 +88,11 @@ def _summary(method: str, settings: Json, history: list[list[float]]) -> Row:
     return {"method": method, "accuracy": mean(last), "forgetting": mean(falls), "settings": chosen}
 
 
-def _each_task(ensemble: Ensemble, metrics: Json) -> list[Row]:
+def _each_task(ensemble: Ensemble, metrics: Mapping[str, Any]) -> list[Row]:
     figures = ("accuracy", "oracle_accuracy", "routing_accuracy", "rejected")
     rows = []
-    for task in [*ensemble.tasks(), {"name": "mean"}]:
+    tasks: list[Mapping[str, Any]] = [*ensemble.tasks(), {"name": "mean"}]
+    for task in tasks:
         own = metrics["tasks"].get(task["name"], metrics)
         rows.append(
             {"task": task["name"]}
@@ -110,7 +113,7 @@ def _bare_pass(backbone: Backbone, stream: Stream) -> float:
     return seconds
 
 
-def _backbone(root: Place) -> Backbone:
+def _backbone(root: PathOrUrl) -> Backbone:
     store = Store(root)
     settings = BackboneSettings.model_validate(store.manifest.settings)
     return Backbone(settings, load_weights(store, store.manifest.weights))

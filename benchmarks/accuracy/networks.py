@@ -10,15 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from orchestrator.learning.loop import Loop
+from orchestrator.learning.trainer import TrainingLoop
 from orchestrator.progress import silent
 from workloads.batching import BATCH_SIZE
 from workloads.classification import tuning
 from workloads.classification.backbone import Backbone
 from workloads.classification.cache import TaskCache
 from workloads.classification.expert import Branch
-from workloads.classification.features import overall
-from workloads.classification.head import judge, probe, scale
+from workloads.classification.features import global_pool
+from workloads.classification.head import probe, scale, validate_logits
 
 IMAGENET = "ImageNet"
 Caches = Mapping[str, TaskCache]
@@ -33,9 +33,9 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """The logits of every head."""
-        last = self.body.last(images)
+        last = self.body.run_blocks(images)
         features = self.backbone.branch_features(last)
-        pretrained = self.body.head(overall(last, self.backbone.settings.prefix_tokens))
+        pretrained = self.body.head(global_pool(last, self.backbone.settings.prefix_tokens))
         return {IMAGENET: pretrained} | {task: head(features) for task, head in self.heads.items()}
 
     @torch.no_grad()
@@ -45,18 +45,20 @@ class Network(nn.Module):
         return torch.cat([self(batch)[task].cpu() for batch in images])
 
     def score(self, caches: Caches) -> float:
-        """On validation data, given the task."""
-        return fmean(judge(self.logits(t, c, c.validation), c).score for t, c in caches.items())
+        """Return the validation score, given the task."""
+        return fmean(
+            validate_logits(self.logits(t, c, c.validation), c).score for t, c in caches.items()
+        )
 
-    def taught(self, caches: Caches, pace: float, lwf: bool = False) -> "Network":
+    def trained_on(self, caches: Caches, lr_scale: float, lwf: bool = False) -> "Network":
         """A copy that has learned these tasks together, by the recipe that our experts follow."""
         student = copy.deepcopy(self, {id(self.backbone): self.backbone})
         for task, cache in caches.items():
             student.heads[task] = self._first_head(cache).to(self.backbone.device)
-        Loop(silent).fit(_Lesson(student, self if lwf else None, caches, pace))
+        TrainingLoop(silent).fit(_BaselineSpec(student, self if lwf else None, caches, lr_scale))
         for task, cache in caches.items():
-            verdict = judge(student.logits(task, cache, cache.validation), cache)
-            scale(student.get_submodule(f"heads.{task}"), 1 / verdict.temperature)
+            result = validate_logits(student.logits(task, cache, cache.validation), cache)
+            scale(student.get_submodule(f"heads.{task}"), 1 / result.temperature)
         return student
 
     def _first_head(self, cache: TaskCache) -> nn.Linear:
@@ -71,18 +73,18 @@ class Network(nn.Module):
         return probe(cache.derived(f"features-{owner}", features), cache).head
 
 
-class _Lesson(nn.Module):
+class _BaselineSpec(nn.Module):
     title = "training a baseline"
     epochs = patience = tuning.EPOCHS
 
     def __init__(
-        self, student: Network, teacher: Network | None, caches: Caches, pace: float
+        self, student: Network, teacher: Network | None, caches: Caches, lr_scale: float
     ) -> None:
         super().__init__()
         self.student = student.requires_grad_(True)
         self._teach = torch.no_grad()(teacher.forward) if teacher else None
         self._caches = caches
-        self._rate = pace * tuning.usual_rate(student.backbone, len(student.backbone))
+        self._rate = lr_scale * tuning.default_lr(student.backbone, len(student.backbone))
         self._samples = [
             (task, row) for task, cache in caches.items() for row in cache.training.nonzero()
         ]

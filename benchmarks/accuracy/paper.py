@@ -22,7 +22,7 @@ from workloads.classification.cache import TaskCache
 BACKBONE = "resnet18.a1_in1k"
 TASKS = ["scenes", "birds", "flowers", "cars", "aircraft", "groceries"]
 STAGES = (TASKS[:3], TASKS)
-PACES = (0.25, 1.0)
+LR_SCALES = (0.25, 1.0)
 
 Models = dict[str, Network]
 """The network that answers for each task."""
@@ -34,7 +34,7 @@ class Result:
     told_the_task: bool
     accuracies: list[list[float]]
     """At each stage, for each task."""
-    pace: float | None = None
+    lr_scale: float | None = None
 
 
 def paper(data: Path, root: Path, progress: Progress) -> Tables:
@@ -52,7 +52,8 @@ def paper(data: Path, root: Path, progress: Progress) -> Tables:
         routers.append(Result(f"Expert Gate, {preset} preset", False, routing))
     return {
         "The paper's comparisons: accuracy": [
-            _row(result) | {"told the task": result.told_the_task, "pace": result.pace}
+            _row(result)
+            | {"told the task": result.told_the_task, "learning-rate scale": result.lr_scale}
             for result in results
         ],
         "The paper's comparisons: routing": list(map(_row, routers)),
@@ -67,51 +68,55 @@ class Baselines:
         self._train, self._test, self._progress = train, test, progress
 
     def results(self) -> Iterator[Result]:
-        """Separate models take the pace that suits joint training; sequential ones, their own."""
+        """Separate models use the learning rate of joint training. Sequential ones tune theirs."""
         first, every = STAGES
         rest = every[len(first) :]
-        pace, joint = self._best_pace(lambda pace: self._joint(first, pace))
-        yield self._result("Joint training", [joint, self._joint(every, pace)], pace)
+        lr_scale, joint = self._best_lr_scale(lambda lr_scale: self._joint(first, lr_scale))
+        yield self._result("Joint training", [joint, self._joint(every, lr_scale)], lr_scale)
 
         for lwf, name in [(False, "fine-tuned"), (True, "LwF")]:
-            separate = {task: self._learn(self._pretrained, [task], pace, lwf) for task in every}
-            yield self._result(f"Separate {name} models", [separate, separate], pace)
+            separate = {
+                task: self._learn(self._pretrained, [task], lr_scale, lwf) for task in every
+            }
+            yield self._result(f"Separate {name} models", [separate, separate], lr_scale)
             if not lwf:
-                boldest = [self._most_confident(separate, tasks) for tasks in STAGES]
-                yield Result("The most confident fine-tuned model", False, boldest, pace)
+                most_confident = [self._most_confident(separate, tasks) for tasks in STAGES]
+                yield Result("The most confident fine-tuned model", False, most_confident, lr_scale)
 
         for lwf, name in [(False, "fine-tuned"), (True, "with LwF")]:
-            pace, early = self._best_pace(
-                lambda pace, lwf=lwf: self._in_sequence(self._pretrained, first, pace, lwf)
+            lr_scale, early = self._best_lr_scale(
+                lambda lr_scale, lwf=lwf: self._in_sequence(self._pretrained, first, lr_scale, lwf)
             )
-            late = self._in_sequence(early[first[0]], rest, pace, lwf)
-            yield self._result(f"One model {name} in sequence", [early, late], pace)
+            late = self._in_sequence(early[first[0]], rest, lr_scale, lwf)
+            yield self._result(f"One model {name} in sequence", [early, late], lr_scale)
 
-    def _joint(self, tasks: list[str], pace: float) -> Models:
-        return dict.fromkeys(tasks, self._learn(self._pretrained, tasks, pace, lwf=False))
+    def _joint(self, tasks: list[str], lr_scale: float) -> Models:
+        return dict.fromkeys(tasks, self._learn(self._pretrained, tasks, lr_scale, lwf=False))
 
-    def _in_sequence(self, network: Network, tasks: list[str], pace: float, lwf: bool) -> Models:
+    def _in_sequence(
+        self, network: Network, tasks: list[str], lr_scale: float, lwf: bool
+    ) -> Models:
         for task in tasks:
-            network = self._learn(network, [task], pace, lwf)
+            network = self._learn(network, [task], lr_scale, lwf)
         return dict.fromkeys(network.heads, network)
 
-    def _learn(self, network: Network, tasks: list[str], pace: float, lwf: bool) -> Network:
-        begin(self._progress, f"baselines: {', '.join(tasks)}{' by LwF' * lwf}, at pace {pace}")
-        return network.taught({task: self._train[task] for task in tasks}, pace, lwf)
+    def _learn(self, network: Network, tasks: list[str], lr_scale: float, lwf: bool) -> Network:
+        begin(self._progress, f"baselines: {', '.join(tasks)}{' by LwF' * lwf}, at {lr_scale}x LR")
+        return network.trained_on({task: self._train[task] for task in tasks}, lr_scale, lwf)
 
-    def _best_pace(self, learn: Callable[..., Models]) -> tuple[float, Models]:
-        """By all three tasks' validation data, which a lifelong method would no longer have."""
+    def _best_lr_scale(self, learn: Callable[..., Models]) -> tuple[float, Models]:
+        """Choose on all three tasks' validation data, which a lifelong method would not have."""
         return max(
-            ((pace, learn(pace)) for pace in PACES),
+            ((lr_scale, learn(lr_scale)) for lr_scale in LR_SCALES),
             key=lambda tried: sum(n.score({t: self._train[t]}) for t, n in tried[1].items()),
         )
 
-    def _result(self, method: str, stages: list[Models], pace: float) -> Result:
+    def _result(self, method: str, stages: list[Models], lr_scale: float) -> Result:
         accuracies = [
             [_share(self._answer(models, t, t).argmax(1) == self._test[t].labels) for t in tasks]
             for models, tasks in zip(stages, STAGES, strict=True)
         ]
-        return Result(method, True, accuracies, pace)
+        return Result(method, True, accuracies, lr_scale)
 
     def _most_confident(self, models: Models, tasks: list[str]) -> list[float]:
         accuracies = []
@@ -144,7 +149,7 @@ def _ours(
 
 
 def _mlp(train: Caches, test: Caches, tasks: list[str]) -> list[float]:
-    """It reads what our default gates read."""
+    """Train an MLP to route, on the default gates' features of all tasks at once."""
 
     def features(cache: TaskCache) -> Tensor:
         return cache.gate_features[torch.arange(len(cache.labels))]

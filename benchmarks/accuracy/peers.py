@@ -131,7 +131,7 @@ def _accuracies(predicted: Tensor, truth: Features) -> list[float]:
 
 
 def _extract(tasks: list[Pairs], classes: list[list[str]], backbone: Backbone) -> Features:
-    """Through the product's own cache, for the same pixels and the same validation samples."""
+    """Extract features through our own cache, for the same pixels and validation samples."""
     heads, gates, labels, validation = [], [], [], []
     first = 0
     for pairs, names in zip(tasks, classes, strict=True):

@@ -1,25 +1,25 @@
-"""Questions put to a store that has learned a stream."""
+"""Measurements on a store that has learned a stream of tasks."""
 
 import io
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import fmean
+from typing import Any, cast
 
 import torch
 from PIL import Image, ImageEnhance
+from torch import Tensor
 
 from benchmarks.accuracy.streams import Pairs, Stream
 from benchmarks.tables import Row
 from orchestrator.evaluation.metrics import Evaluation
-from orchestrator.experts import Experts
-from orchestrator.gating.arbiter import LinearArbiter
-from orchestrator.gating.routing import Score
-from orchestrator.gating.shard import GateShard
-from orchestrator.hearing import Decision
-from orchestrator.prediction import Predictor
+from orchestrator.gating.router import Router
+from orchestrator.gating.routes import Candidates, Route, as_candidates
+from orchestrator.inference.experts import ExpertCache
+from orchestrator.inference.predictor import Predictor
+from orchestrator.schemas import Metrics
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
-from workloads.base import Encoding, Json
 from workloads.batching import batched
 
 
@@ -39,53 +39,59 @@ DAMAGE: dict[str, Callable[[Image.Image], Image.Image]] = {
 class Probes:
     def __init__(self, root: Path, stream: Stream) -> None:
         self._store, self._stream = Store(root), stream
-        self._experts = Experts(self._store, load_workload(self._store))
-        self._gates = GateShard(root)
-        self._latest = self._predictor(len(stream))
-        self._arbiter = LinearArbiter(self._store, self._latest.snapshot, self._gates)
+        self._experts = ExpertCache(self._store, load_workload(self._store))
+        self._latest = self._predictor(len(stream), self._experts)
 
-    def after_each_task(self) -> list[Json]:
-        """`evaluate` at each version, on the tasks learned by then, from one backbone pass."""
-        predictors = [self._predictor(n + 1) for n in range(len(self._stream))]
-        versions = [(predictor, Evaluation(predictor.workload)) for predictor in predictors]
+    def after_each_task(self) -> list[Metrics]:
+        """Evaluate each version on the tasks learned by then, from one backbone pass."""
+        workload = load_workload(self._store)
+        encode = workload.encode
+        # Every version has the same backbone, so each is given encodings in place of inputs.
+        workload.encode = lambda prepared: prepared[0]  # type: ignore[method-assign]
+        experts = ExpertCache(self._store, workload)
+        predictors = [self._predictor(n + 1, experts) for n in range(len(self._stream))]
+        versions = [(predictor, Evaluation(predictor)) for predictor in predictors]
         for index, (task, data) in enumerate(self._stream.items()):
-            batches = list(self._encode(data.test))
-            for predictor, evaluation in versions[index:]:
-                for encoding, truths in batches:
-                    evaluation.add(predictor, task, encoding, truths)
+            for inputs, truths in self._batches(data.test):
+                encoded = [encode(inputs)] * len(inputs)
+                for predictor, evaluation in versions[index:]:
+                    evaluation.add(task, predictor.predict_all(encoded), truths)
         return [evaluation.metrics() for _, evaluation in versions]
 
     def calibration(self) -> list[Row]:
         """The label's confidence is given the task, so it is judged on rightly routed inputs."""
-        routes, labels, both, woken = [], [], [], []
+        tasks, labels, both, experts_run = [], [], [], []
         for task, data in self._stream.items():
-            for encoding, truths in self._encode(data.test):
-                woken += [len(self._arbiter.rivals(few)) for few in self._best(encoding)]
-                for made, truth in zip(self._latest.decide(encoding), truths, strict=True):
-                    routes.append((made.probabilities[made.task], made.task == task))
-                    right = (made.task, made.answer["label"]) == (task, truth)
-                    both.append((made.as_told()["confidence"], right))
-                    if made.task == task:
-                        labels.append((made.answer["confidence"], made.answer["label"] == truth))
+            for inputs, truths in self._batches(data.test):
+                predictions = self._latest.predict_all(inputs)
+                routes = self._routes(predictions[0].encoding.features)
+                experts_run += [len(route.logits) for route in routes]
+                for made, truth in zip(predictions, truths, strict=True):
+                    right_task = made.selection.task == task
+                    right_label = made.answer["label"] == truth
+                    tasks.append((made.selection.task_confidence, right_task))
+                    both.append((made.task_and_answer()["confidence"], right_task and right_label))
+                    if right_task:
+                        labels.append((made.answer["confidence"], right_label))
         return [
             {
                 "calibration error": calibration_error(both),
-                "gate calibration error": calibration_error(routes),
+                "gate calibration error": calibration_error(tasks),
                 "label calibration error": calibration_error(labels),
-                "experts woken": fmean(woken),
+                "experts run": fmean(experts_run),
             }
         ]
 
     def left_out(self) -> dict[str, float]:
         """For each task, the share of its test images called unknown if its gate were absent."""
-        arbiter, shares = self._arbiter, {}
+        shares, encode = {}, self._experts.workload.encode
         for task, data in self._stream.items():
-            unknown = [
-                not arbiter.known(row[None], next(s.task for s in scores if s.task != task))[0]
-                for encoding, _ in self._encode(data.test)
-                for row, scores in zip(encoding.features, self._best(encoding), strict=True)
-            ]
-            shares[task] = fmean(unknown)
+            others = as_candidates(self._stream.keys() - {task})
+            shares[task] = fmean(
+                not route.known
+                for inputs, _ in self._batches(data.test)
+                for route in self._routes(encode(inputs).features, others)
+            )
         return shares
 
     def damaged(self, tasks: list[str]) -> list[Row]:
@@ -93,27 +99,30 @@ class Probes:
         for name, damage in DAMAGE.items():
             routed, rejected = [], []
             for task in tasks:
-                made: list[Decision] = []
-                for encoding, _ in self._encode(self._stream[task].test, damage):
-                    made += self._latest.decide(encoding)
-                routed.append(fmean(decision.task == task for decision in made))
-                rejected.append(fmean(not decision.known for decision in made))
+                results = [
+                    (made.selection.task, made.known)
+                    for inputs, _ in self._batches(self._stream[task].test, damage)
+                    for made in self._latest.predict_all(inputs)
+                ]
+                routed.append(fmean(selected == task for selected, _ in results))
+                rejected.append(fmean(not known for _, known in results))
             rows.append({"images": name, "routing": fmean(routed), "rejected": fmean(rejected)})
         return rows
 
-    def _predictor(self, version: int) -> Predictor:
-        return Predictor(self._store.snapshot(version), GateShard(self._store.root), self._experts)
+    def _predictor(self, version: int, experts: ExpertCache) -> Predictor:
+        return Predictor(self._store.snapshot(version), Router(self._store.root), experts)
 
-    def _best(self, encoding: Encoding) -> list[list[Score]]:
-        return self._gates.best(self._latest.snapshot.version, encoding.features)
+    def _routes(self, features: Tensor, candidates: Candidates = ()) -> list[Route]:
+        version = self._latest.snapshot.version
+        routes = self._latest.gates.route(version, features, [candidates] * len(features))
+        return cast(list[Route], routes)  # no gate is damaged
 
-    def _encode(
+    def _batches(
         self, pairs: Pairs, damage: Callable[[Image.Image], Image.Image] = lambda image: image
-    ) -> Iterator[tuple[Encoding, list[str]]]:
-        workload = self._experts.workload
+    ) -> Iterator[tuple[list[Any], list[str]]]:
         for batch in batched(pairs):
             images = [damage(Image.open(io.BytesIO(content))) for content, _ in batch]
-            yield workload.encode(list(map(workload.prepare, images))), [y for _, y in batch]
+            yield list(map(self._experts.workload.prepare, images)), [y for _, y in batch]
 
 
 def calibration_error(claims: list[tuple[float, bool]]) -> float:

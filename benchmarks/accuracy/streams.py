@@ -34,7 +34,7 @@ Stream = dict[str, TaskData]
 
 
 def image_tasks(data: Path, names: Iterable[str] | None = None) -> Stream:
-    """By default all of them, in alphabetical order."""
+    """Read the named tasks or, by default, all of them in alphabetical order."""
     folder = data / "images"
     names = names or sorted(path.name for path in folder.iterdir())
     return {

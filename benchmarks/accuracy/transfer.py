@@ -9,9 +9,9 @@ import torch
 from benchmarks.accuracy.lifelong import IMAGE_SIZE
 from benchmarks.accuracy.streams import Pairs, image_tasks
 from benchmarks.tables import Row, Tables
-from orchestrator.gating.linear import LinearGates
-from orchestrator.gating.routing import relatedness
-from orchestrator.learning.loop import Loop
+from orchestrator.gating.kinds import gate_kind
+from orchestrator.learning.learner import relatedness
+from orchestrator.learning.trainer import TrainingLoop
 from orchestrator.progress import Progress, begin, silent
 from workloads.base import Data, Plan, SavedExpert, validation_mask
 from workloads.batching import batched, in_process
@@ -42,7 +42,7 @@ def transfer(data: Path, root: Path, progress: Progress) -> Tables:
 
     def train(task: str, plan: Plan) -> tuple[SavedExpert, list[float], Row]:
         curve: list[float] = []
-        loop = Loop(silent, curve.append)
+        loop = TrainingLoop(silent, curve.append)
         trained = workload.train(root / task, replace(plan, depth=DEPTH), loop)
         test = _accuracy(workload, trained.expert, stream[task].test)
         return trained.expert, curve, {"validation score": trained.score, "test": test}
@@ -55,7 +55,8 @@ def transfer(data: Path, root: Path, progress: Progress) -> Tables:
             Data(stream[task].train), root / task, lambda _: None, in_process(workload)
         )
         alone[task] = train(task, Plan())
-    gates = {task: LinearGates.fit(samples[task], base.gates) for task in stream}
+    kind = gate_kind(base.gates)
+    gates = {task: kind.fit(samples[task]) for task in stream}
 
     def row(task: str, parent: str | None, method: Transfer) -> Row:
         closeness, (_, curve, scores) = None, alone[task]
@@ -63,9 +64,9 @@ def transfer(data: Path, root: Path, progress: Progress) -> Tables:
         if parent:
             begin(progress, f"{task} from {parent} by {method}")
             features = samples[task].features[validation_mask(samples[task].folds).nonzero()[:, 0]]
-            error = float(LinearGates.one(gates[parent][0]).errors(features).mean())
-            closeness = relatedness(gates[task][1], error)
-            _, curve, scores = train(task, Plan(alone[parent][0], method, insist=True))
+            error = float(kind.score(gates[parent].weights, features).mean())
+            closeness = relatedness(gates[task].validation_error, error)
+            _, curve, scores = train(task, Plan(alone[parent][0], method, force_parent=True))
         reached = (n + 1 for n, score in enumerate(curve) if round(score, 4) >= bar)
         run = {"task": task, "parent": parent, "relatedness": closeness, "method": method}
         return run | scores | {"epochs to match no parent": next(reached, "never")}

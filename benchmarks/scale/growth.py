@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from benchmarks.accuracy.streams import Pairs
-from benchmarks.scale.lone import actor_for_each_gate, latencies, megabytes, seconds
+from benchmarks.scale.actor_per_gate import actor_for_each_gate, latencies, megabytes, seconds
 from benchmarks.scale.synthetic import Synthesiser
 from benchmarks.speed.bench import Bench, classification
 from benchmarks.tables import Row, Tables
 from orchestrator import Ensemble
 from orchestrator.gating.actors import GatePool
-from orchestrator.gating.linear import LinearGates
+from orchestrator.gating.kinds import gate_kind
+from orchestrator.gating.kinds.base import GateStack
+from orchestrator.gating.routes import Route
 from orchestrator.progress import begin
 from orchestrator.runtime.cluster import connected
 from orchestrator.store.store import Store
@@ -23,7 +25,7 @@ from orchestrator.store.tensors import load_weights
 from workloads.batching import batched
 
 SIZES = (14, 100, 1000, 10_000)
-LONE_SIZES = (14, 28)
+BASELINE_SIZES = (14, 28)
 ROUNDS = 6
 IMAGES = 256
 PAGE = 32
@@ -52,12 +54,12 @@ def scale(bench: Bench, scratch: Path, new_task: Pairs) -> Tables:
             learning.append(_learning(real, store, new_task))
     begin(bench.progress, "an actor for each gate")
     with connected(None):
-        lone = actor_for_each_gate(store, LONE_SIZES, features)
+        baseline = actor_for_each_gate(store, BASELINE_SIZES, features)
     return {
         "Scale: prediction": rows[1:],
         "Scale: costs": costs,
         "Scale: learning one more": learning,
-        "Scale: an actor for each gate": lone,
+        "Scale: an actor for each gate": baseline,
     }
 
 
@@ -68,7 +70,7 @@ def _features(bench: Bench) -> Tensor:
 
 
 def _costs(store: Store, pool: GatePool, features: Tensor) -> Row:
-    """A live update is a task's return after its removal, until the actor can answer for it."""
+    """Time listing, loading, routing, and a live update: from a commit until its gate is loaded."""
     listing = median(seconds(lambda: Ensemble.open(store.root).tasks()) for _ in range(3))
     snapshot, follower = store.snapshot(), Store(store.root)
     loading = seconds(lambda: pool.load(snapshot.version))
@@ -83,17 +85,20 @@ def _costs(store: Store, pool: GatePool, features: Tensor) -> Row:
         "open and list, ms": round(1000 * listing),
         "start and load, s": round(loading, 1),
         "live update, ms": round(1000 * update),
-    } | latencies(partial(pool.best, version), features)
+    } | latencies(lambda batch: pool.route(version, batch, [()] * len(batch)), features)
 
 
 def _agreement(store: Store, pool: GatePool, features: Tensor) -> Row:
-    """With a scan of every gate in full."""
+    """Count how often the shortlist finds the same best gate as a full scan."""
     snapshot = store.snapshot()
     parts = features.split(IMAGES)
-    chosen = [few[0].task for part in parts for few in pool.best(snapshot.version, part)]
+    routes = [own for part in parts for own in pool.route(snapshot.version, part, [()] * len(part))]
+    probabilities = [route.probabilities for route in routes if isinstance(route, Route)]
+    chosen = [max(each, key=each.__getitem__) for each in probabilities]
+    kind = gate_kind(store.manifest.gates)
     least, best = torch.full([len(features)], torch.inf), torch.zeros(len(features)).long()
     for start, page in enumerate(batched(snapshot.tasks.values(), PAGE)):
-        gates = LinearGates.join([LinearGates.one(load_weights(store, t.gate)) for t in page])
+        gates = GateStack.concatenate([kind.pack(load_weights(store, t.gate)) for t in page])
         errors, places = torch.cat([gates.errors(part) for part in parts]).min(1)
         best = torch.where(errors < least, start * PAGE + places, best)
         least = least.minimum(errors)
@@ -106,7 +111,7 @@ def _agreement(store: Store, pool: GatePool, features: Tensor) -> Row:
 
 
 def _rates(bench: Bench, real: Ensemble, grown: Ensemble) -> Row:
-    """In turn with the 14 tasks alone, which are also behind an actor."""
+    """Time `predict`, alternating with the 14 tasks alone, which also use a gate actor."""
     images = [case.image for case in bench.cases]
     with real.connect():
         real.predict(images[-WARM_UP:])
@@ -117,7 +122,7 @@ def _rates(bench: Bench, real: Ensemble, grown: Ensemble) -> Row:
 
 
 def _learning(real: Store, grown: Store, data: Pairs) -> Row:
-    """With default settings, from Ray's start to the commit."""
+    """Time one more `learn` with default settings, from Ray's start to the commit."""
 
     def learn(store: Store) -> float:
         taken = seconds(

@@ -52,7 +52,7 @@ class Bench:
         return cls(store, cases, progress)
 
     def bare_rate(self) -> float:
-        """Images a second, from tensors that are ready."""
+        """Return the backbone's images a second, on tensors that are already prepared."""
         return self._bare(*self.best_bare, BARE_IMAGES)
 
     def frozen_rate(self) -> float:

@@ -129,7 +129,7 @@ def _megabytes() -> Row:
 
 
 def _scrape(url: str) -> dict[str, float]:
-    """Each metric summed over its labels, but for the stages."""
+    """Scrape each metric, summed over its labels except `stage`."""
     totals: dict[str, float] = defaultdict(float)
     with session() as client:
         for family in text_string_to_metric_families(client.get(f"{url}/metrics").text):
@@ -140,7 +140,7 @@ def _scrape(url: str) -> dict[str, float]:
 
 
 def _stages(spent: dict[str, float]) -> Row:
-    """The time that a thread spent in each, whether running or waiting for a core."""
+    """Return the time that a thread spent in each stage, whether running or waiting for a core."""
     count = spent["batch_size_sum"]
     stages = {stage: 1000 * spent[stage] / count for stage in STAGES}
     return {"mean batch": count / spent["batch_size_count"], **stages}

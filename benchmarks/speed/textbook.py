@@ -13,7 +13,7 @@ from fastapi import Request
 from torch import Tensor
 
 from benchmarks.speed.bench import classification
-from orchestrator.gating.shard import GateShard
+from orchestrator.gating.router import Router
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert
 from workloads.base import Encoding, Json
@@ -31,14 +31,14 @@ class Textbook(litserve.LitAPI):  # type: ignore[misc]
         torch.set_num_threads(self._threads)
         store = Store(self._root)
         snapshot = store.snapshot()
-        self._workload, self._gates = classification(store), GateShard(store.root)
-        self._version = snapshot.version
+        self._workload = classification(store)
+        self._gates = Router(store.root).index(snapshot.version)
         self._experts = {
             name: self._workload.expert(load_expert(store, task))
             for name, task in snapshot.tasks.items()
         }
         for expert in self._experts.values():
-            expert.sure.fill_(1)  # so that every input goes through the whole of it
+            expert.early_exit_threshold.fill_(1)  # no input exits early
 
     def decode_request(self, request: Request) -> Tensor:
         return self._workload.prepare(request["file"].file.read())
@@ -46,7 +46,7 @@ class Textbook(litserve.LitAPI):  # type: ignore[misc]
     def predict(self, pixels: Tensor) -> list[Json]:
         backbone = self._workload.backbone
         features = self._workload.encode(list(pixels)).features
-        tasks = [best.task for best, *_ in self._gates.best(self._version, features)]
+        tasks = [best.task for best, *_ in self._gates.top_k(features)]
         records: dict[int, Json] = {}
         for task in set(tasks):
             rows = [row for row, routed in enumerate(tasks) if routed == task]

@@ -26,7 +26,7 @@ def throughput(bench: Bench) -> Tables:
     images = [case.image for case in bench.cases]
     turns = batched(images, IMAGES)
     peer = _avalanche([len(task["classes"]) for task in ensemble.tasks()])
-    ensemble.predict(images[-2 * IMAGES :])  # loads the experts, and what settles close routes
+    ensemble.predict(images[-2 * IMAGES :])  # loads the experts, and the reranker's caches
     peer(images[:1])
 
     dtype, batch = bench.best_bare
@@ -53,7 +53,7 @@ def throughput(bench: Bench) -> Tables:
 
 
 def _avalanche(classes: Sequence[int]) -> Callable[[Sequence[bytes]], None]:
-    """With random AlexNets. It sends a whole batch to one expert, so each image goes alone."""
+    """Build Avalanche's ExpertGate on random AlexNets. It can route only one image at a time."""
     from avalanche.models.expert_gate import ExpertAutoencoder, ExpertGate, ExpertModel
 
     alexnet = torchvision.models.alexnet

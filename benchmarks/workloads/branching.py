@@ -1,4 +1,4 @@
-"""A second stage of attention, which depends on values, in a world of if/else rules."""
+"""Tests a second, value-dependent stage of attention on a system of if/else rules."""
 
 from pathlib import Path
 
@@ -9,37 +9,39 @@ from torch import Tensor, nn
 from benchmarks.tables import Row
 from benchmarks.workloads.graphs import f1, pairs_of, true_graph
 from benchmarks.workloads.running import train_alone
-from orchestrator.learning.loop import Loop
+from orchestrator.learning.trainer import TrainingLoop
 from orchestrator.progress import silent
 from workloads.base import Plan
-from workloads.drill import Drill, Step
-from workloads.thoughts import worlds
-from workloads.thoughts.rules import ATTENDED, Networks, Rules
+from workloads.drill import Drill, Minibatch
+from workloads.thoughts import synthetic
+from workloads.thoughts.rules import MAX_PARENTS, BatchedMLP, Rules
 from workloads.thoughts.workload import Thoughts
 
 VARIABLES = 16
 
 
-class Chooser(nn.Module):
-    """For each target, a mixture of one-parent rules, weighed by all of its parents' values."""
+class ParentMixture(nn.Module):
+    """For each target, a mixture of one-parent MLPs, gated by the values of all its parents."""
 
     def __init__(self, parents: Tensor, pairs: Tensor) -> None:
         super().__init__()
-        self.weigh = Networks(parents.numel(), ATTENDED)
-        self.predict = Networks(parents.numel(), 1)
+        self.gate = BatchedMLP(parents.numel(), MAX_PARENTS)
+        self.predict = BatchedMLP(parents.numel(), 1)
         self._parents, self._pairs = parents, pairs
 
     def branches(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """[batch, targets, ATTENDED]: each parent's log weight, and its prediction."""
         values, shape = rows[:, self._parents] * (self._parents >= 0), self._parents.shape
-        logits = self.weigh(values.repeat_interleave(ATTENDED, 1)).unflatten(1, shape)
+        logits = self.gate(values.repeat_interleave(MAX_PARENTS, 1)).unflatten(1, shape)
         weights = logits.masked_fill(self._parents < 0, -1e9).log_softmax(2)
         return weights, self.predict(values.flatten(1)[..., None]).unflatten(1, shape)
 
-    def forward(self, step: Step) -> dict[str, Tensor]:
-        rows, future = self._pairs[step.rows].unbind(1)
-        (weights, means), spread = self.branches(rows), self.predict.log_spread.view(-1, ATTENDED)
-        likelihoods = weights - ((future[..., None] - means) / spread.exp()).square() / 2 - spread
+    def forward(self, batch: Minibatch) -> dict[str, Tensor]:
+        rows, future = self._pairs[batch.rows].unbind(1)
+        (weights, means), log_stds = self.branches(rows), self.predict.log_std.view(-1, MAX_PARENTS)
+        likelihoods = (
+            weights - ((future[..., None] - means) / log_stds.exp()).square() / 2 - log_stds
+        )
         return {"surprise": -likelihoods.logsumexp(2).mean()}
 
 
@@ -49,26 +51,27 @@ def branching(scratch: Path, seed: int) -> Row:
     test, yes, no = np.array([rng.choice(VARIABLES, 3, False) for _ in range(VARIABLES)]).T
     signs = rng.choice([-1.5, 1.5], (2, VARIABLES))
 
-    def run(episodes: int) -> worlds.Values:
+    def simulate(episodes: int) -> synthetic.Values:
         rows = [rng.normal(size=(episodes, VARIABLES))]
-        for _ in range(worlds.STEPS):
+        for _ in range(synthetic.STEPS):
             x = rows[-1]
             drive = np.where(x[:, test] > 0, signs[0] * x[:, yes], signs[1] * x[:, no])
-            rows.append(1.3 * np.tanh(drive) + rng.normal(0, worlds.NOISE, x.shape))
+            rows.append(1.3 * np.tanh(drive) + rng.normal(0, synthetic.NOISE, x.shape))
         return np.stack(rows, 1)
 
-    log = worlds.write_log(scratch / f"branching-{seed}.csv", episodes := run(800))
+    log = synthetic.write_log(scratch / f"branching-{seed}.csv", episodes := simulate(800))
     expert = train_alone(Thoughts({}, {}), log, Plan(options={"seed": seed}))
     rules, pairs = Rules.load(expert.weights), pairs_of(episodes)
     training, validation = torch.arange(len(pairs)).tensor_split([len(pairs) * 4 // 5])
-    chooser = Chooser(rules.parents, pairs)
-    Loop(silent).fit(Drill("", chooser, training, validation, 1500, 64, 1e-2))
+    mixture = ParentMixture(rules.parents, pairs)
+    TrainingLoop(silent).fit(Drill("", mixture, training, validation, 1500, 64, 1e-2))
 
-    rows, future = pairs_of(run(200)).unbind(1)
+    rows, future = pairs_of(simulate(200)).unbind(1)
     with torch.no_grad():
-        weights, means = chooser.branches(rows)
+        weights, means = mixture.branches(rows)
         errors = [
-            (own - future).square().mean() for own in (rules(rows), (weights.exp() * means).sum(2))
+            (predicted - future).square().mean()
+            for predicted in (rules(rows), (weights.exp() * means).sum(2))
         ]
     chosen = rules.parents[torch.arange(VARIABLES), weights.argmax(2)].numpy()
     edges = np.eye(VARIABLES)[np.stack([test, yes, no])].sum(0)

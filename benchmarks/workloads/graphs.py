@@ -1,4 +1,4 @@
-"""Compares who depends on whom."""
+"""Compares a learned dependency graph with the true one."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,19 +6,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workloads.thoughts.worlds import Values
+from workloads.thoughts.synthetic import Values
 
 Graph = Mapping[str, Sequence[str]]
 """Each variable's parents."""
 
 
-def true_graph(world: Values) -> Graph:
-    return {f"x{at}": [f"x{p}" for p in np.flatnonzero(row)] for at, row in enumerate(world)}
+def true_graph(system: Values) -> Graph:
+    return {f"x{at}": [f"x{p}" for p in np.flatnonzero(row)] for at, row in enumerate(system)}
 
 
 def f1(found: Graph, true: Graph) -> float:
-    ours, theirs = ({(name, p) for name, own in g.items() for p in own} for g in (found, true))
-    return 2 * len(ours & theirs) / (len(ours) + len(theirs))
+    """Return the F1 score of the graph's edges."""
+    found_edges, true_edges = (
+        {(name, p) for name, parents in g.items() for p in parents} for g in (found, true)
+    )
+    return 2 * len(found_edges & true_edges) / (len(found_edges) + len(true_edges))
 
 
 def pairs_of(episodes: Values) -> Tensor:

@@ -1,4 +1,4 @@
-"""Conscious prediction in generated worlds, beside a dense network."""
+"""The thoughts workload on synthetic systems, against a dense MLP."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,12 +15,12 @@ from benchmarks.workloads.branching import branching
 from benchmarks.workloads.graphs import f1, pairs_of, true_graph
 from benchmarks.workloads.pixels import from_pixels
 from benchmarks.workloads.running import demo_rows, train_alone
-from orchestrator.learning.loop import Loop
+from orchestrator.learning.trainer import TrainingLoop
 from orchestrator.progress import Progress, begin, silent
 from workloads.base import Plan, SavedExpert
-from workloads.drill import Drill, Step
-from workloads.factors.autoencoder import perceptron
-from workloads.thoughts import worlds
+from workloads.drill import Drill, Minibatch
+from workloads.factors.autoencoder import mlp
+from workloads.thoughts import synthetic
 from workloads.thoughts.rules import Rules
 from workloads.thoughts.workload import Thoughts
 
@@ -35,18 +35,22 @@ def thoughts(scratch: Path, progress: Progress) -> Tables:
     workload, rows, transfer = Thoughts({}, {}), [], []
     for seed in SEEDS:
         begin(progress, f"thoughts, seed {seed}")
-        episodes = worlds.run(world := worlds.make_world(seed), EPISODES, seed)
-        log = worlds.write_log(scratch / f"{seed}.csv", episodes)
+        episodes = synthetic.simulate(system := synthetic.make_system(seed), EPISODES, seed)
+        log = synthetic.write_log(scratch / f"{seed}.csv", episodes)
         expert, dense = train_alone(workload, log, Plan(options={"seed": seed})), _dense(episodes)
-        errors = {f"dense {name}": value for name, value in _errors(dense, world).items()}
-        rows.append({"seed": seed} | score(expert, world) | errors)
+        errors = {f"dense {name}": value for name, value in _errors(dense, system).items()}
+        rows.append({"seed": seed} | score(expert, system) | errors)
 
-        near = worlds.changed(world, 4, seed + 10)
-        log = worlds.write_log(scratch / f"near-{seed}.csv", worlds.run(near, FEW_EPISODES, seed))
+        near = synthetic.perturb(system, 4, seed + 10)
+        log = synthetic.write_log(
+            scratch / f"near-{seed}.csv", synthetic.simulate(near, FEW_EPISODES, seed)
+        )
         plans = {"none": Plan(), "finetune": Plan(expert), "lwf": Plan(expert, "lwf")}
         for method, plan in plans.items():
-            own = score(train_alone(workload, log, plan), near)
-            transfer.append({"transfer": method, "seed": seed} | {k: own[k] for k in ("F1", "MSE")})
+            scores = score(train_alone(workload, log, plan), near)
+            transfer.append(
+                {"transfer": method, "seed": seed} | {k: scores[k] for k in ("F1", "MSE")}
+            )
 
     return {
         "Thoughts: 32 variables": rows,
@@ -58,23 +62,24 @@ def thoughts(scratch: Path, progress: Progress) -> Tables:
 
 
 @torch.no_grad()
-def score(saved: SavedExpert, world: worlds.Values) -> Row:
+def score(saved: SavedExpert, system: synthetic.Values) -> Row:
     rules = Rules.load(saved.weights)
-    rows, future = pairs_of(worlds.run(world, TEST_EPISODES, seed=100)).unbind(1)
+    rows, future = pairs_of(synthetic.simulate(system, TEST_EPISODES, seed=100)).unbind(1)
     shuffled = future[np.random.default_rng(0).permutation(len(future))]
-    true, false = (-rules.verify(rows, each).abs().flatten() for each in (future, shuffled))
+    true, false = (-rules.z_scores(rows, each).abs().flatten() for each in (future, shuffled))
     auc = roc_auc_score([1] * len(true) + [0] * len(false), torch.cat([true, false]))
-    graph = f1(saved.details["graph"], true_graph(world))
-    return {"F1": graph, "verifier AUC": float(auc)} | _errors(rules, world)
+    graph = f1(saved.details["graph"], true_graph(system))
+    return {"F1": graph, "verifier AUC": float(auc)} | _errors(rules, system)
 
 
 @torch.no_grad()
-def _errors(model: Callable[[Tensor], Tensor], world: worlds.Values) -> dict[str, float]:
-    """In the shift, all but each target's parents are drawn from N(2, 2²)."""
-    rows, future = pairs_of(worlds.run(world, TEST_EPISODES, seed=100)).unbind(1)
+def _errors(model: Callable[[Tensor], Tensor], system: synthetic.Values) -> dict[str, float]:
+    """Return the MSE, also under a shift that draws all but a target's parents from N(2, 2²)."""
+    rows, future = pairs_of(synthetic.simulate(system, TEST_EPISODES, seed=100)).unbind(1)
     noise = 2 + 2 * torch.randn(rows.shape, generator=torch.Generator().manual_seed(0))
     shifted = [
-        model(rows.where(own, noise))[:, at] for at, own in enumerate(torch.tensor(world != 0))
+        model(rows.where(parents, noise))[:, at]
+        for at, parents in enumerate(torch.tensor(system != 0))
     ]
     return {
         "MSE": float(F.mse_loss(model(rows), future)),
@@ -85,10 +90,10 @@ def _errors(model: Callable[[Tensor], Tensor], world: worlds.Values) -> dict[str
 class _Dense(nn.Module):
     def __init__(self, pairs: Tensor) -> None:
         super().__init__()
-        self.network, self._pairs = perceptron(pairs.shape[2], 256, 256, pairs.shape[2]), pairs
+        self.network, self._pairs = mlp(pairs.shape[2], 256, 256, pairs.shape[2]), pairs
 
-    def forward(self, step: Step) -> dict[str, Tensor]:
-        rows, future = self._pairs[step.rows].unbind(1)
+    def forward(self, batch: Minibatch) -> dict[str, Tensor]:
+        rows, future = self._pairs[batch.rows].unbind(1)
         return {"error": F.mse_loss(self.network(rows), future)}
 
 
@@ -97,13 +102,13 @@ class _Decaying(Drill):
         return [group | {"weight_decay": DENSE_DECAY} for group in super().parameter_groups()]
 
 
-def _dense(episodes: worlds.Values) -> nn.Module:
-    """With more steps than ours, and the rate that validates best."""
+def _dense(episodes: synthetic.Values) -> nn.Module:
+    """Train the dense baseline, with more steps than ours and the best of three learning rates."""
     pairs = pairs_of(episodes)
     training, validation = torch.arange(len(pairs)).tensor_split([len(pairs) * 4 // 5])
     scores = {}
-    for rate in DENSE_RATES:
+    for lr in DENSE_RATES:
         torch.manual_seed(0)
-        lesson = _Decaying("", model := _Dense(pairs), training, validation, DENSE_STEPS, 64, rate)
-        scores[model.network] = Loop(silent).fit(lesson).score
+        spec = _Decaying("", model := _Dense(pairs), training, validation, DENSE_STEPS, 64, lr)
+        scores[model.network] = TrainingLoop(silent).fit(spec).score
     return max(scores, key=scores.__getitem__)

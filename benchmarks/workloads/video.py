@@ -8,7 +8,7 @@ import torch
 from benchmarks.tables import Row, Tables
 from benchmarks.workloads.running import learn_each, train_alone
 from orchestrator.progress import Progress, begin
-from workloads.base import Data, Outcome, Plan, SavedExpert
+from workloads.base import Data, Json, Outcome, Plan, SavedExpert
 from workloads.batching import batched
 from workloads.settings import Transfer
 from workloads.video.training import VideoOptions
@@ -21,10 +21,12 @@ SEQUENTIAL: dict[str, Transfer] = {"fine-tuned": "finetune", "with LwF": "lwf"}
 def video(data: Path, scratch: Path, progress: Progress) -> Tables:
     tasks, workload = {name: data / "video" / name for name in DOMAINS}, Video({}, {})
     ensemble, learned = learn_each(scratch / "store", "video", tasks, progress)
-    ours = ensemble.evaluate(tasks)["tasks"]
+    ours: dict[str, Json] = {
+        name: dict(metrics) for name, metrics in ensemble.evaluate(tasks)["tasks"].items()
+    }
     rows = [_row("Expert Gate", {name: ours[name]["l1_ratio"] for name in tasks})]
 
-    def beside(method: str, saved: SavedExpert) -> None:
+    def add_baseline(method: str, saved: SavedExpert) -> None:
         rows.append(_row(method, {name: _ratio(saved, path) for name, path in tasks.items()}))
 
     begin(progress, "the baselines")
@@ -33,12 +35,12 @@ def video(data: Path, scratch: Path, progress: Progress) -> Tables:
         model = first
         for name in DOMAINS[1:]:
             model = train_alone(workload, tasks[name], Plan(model, transfer))
-        beside(f"One model {method} in sequence", model)
-    (joint := scratch / "joint").mkdir()
+        add_baseline(f"One model {method} in sequence", model)
+    (pooled := scratch / "joint").mkdir()
     for name, path in tasks.items():
-        shutil.copy(path / "train.parquet", joint / f"{name}.parquet")
+        shutil.copy(path / "train.parquet", pooled / f"{name}.parquet")
     all_steps = {"steps": len(tasks) * VideoOptions().steps}
-    beside("Joint training", train_alone(workload, joint, Plan(options=all_steps)))
+    add_baseline("Joint training", train_alone(workload, pooled, Plan(options=all_steps)))
 
     routing = [
         {"task": name}
@@ -60,4 +62,4 @@ def _ratio(saved: SavedExpert, data: Path) -> float:
         answers = workload.expert(saved).answer(encoding, torch.arange(len(batch)))
         for sample, answer in zip(batch, answers, strict=True):
             figures.append(workload.measure(Outcome(sample.truth, answer, answer, True, True)))
-    return sum(own["l1"] for own in figures) / sum(own["copy"] for own in figures)
+    return sum(errors["l1"] for errors in figures) / sum(errors["copy"] for errors in figures)

@@ -1,11 +1,12 @@
-"""Results, for people and as JSON."""
+"""Prints results: for people, or as JSON."""
 
 import json as jsonlib
+import logging
 import shlex
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -14,6 +15,7 @@ from rich import box, filesize
 from rich.console import Console
 from rich.table import Table
 
+from orchestrator.schemas import HistoryRecord, Metrics, PredictionRecord, TaskRecord
 from workloads.base import Json
 
 NAMED_CLASSES = 10
@@ -26,97 +28,122 @@ METHODS = {
 
 
 def json(result: Any) -> None:
+    """Print any result as one line of JSON."""
     print(jsonlib.dumps(result), flush=True)
 
 
-def fail(message: str) -> None:
-    print("Error:", *map(plain, message.splitlines()[:1]), file=sys.stderr)
-    for line in message.splitlines()[1:]:
-        print(" ", plain(line), file=sys.stderr)
+def fail(message: str, code: str | None = None) -> None:
+    """Print an error, with its code."""
+    first, *rest = f"{message} [{code}]".splitlines() if code else message.splitlines()
+    _print_error(f"Error: {first}")
+    for line in rest:
+        _print_error(f"  {line}")
 
 
-def failed_input(record: Json) -> None:
+class LogHandler(logging.Handler):
+    """Prints log records to standard error, for `--verbose`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s", "%H:%M:%S"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Print one record."""
+        _print_error(self.format(record))
+
+
+def failed_input(record: PredictionRecord) -> None:
+    """Print the error in an input's record."""
     name, error = record["input"], record["error"]
-    fail(error if error.startswith(name) else f"{name}: {error}")
+    fail(error if error.startswith(name) else f"{name}: {error}", record["code"])
 
 
-def created(store: Json) -> None:
-    _say(f"Created a {store['workload']} store at {store['store']}.")
-    _say("Next: expertgate learn DATA")
+def store_created(store: Json) -> None:
+    """Print the result of `init`."""
+    _print(f"Created a {store['workload']} store at {store['store']}.")
+    _print("Next: expertgate learn DATA")
 
 
-def learned(task: Json) -> None:
-    """A few lines. `tasks --json` and the report have the reasons."""
+def task_learned(task: TaskRecord) -> None:
+    """Print a short summary of a new task. `tasks --json` and the report have the reasons."""
     if task.get("unchanged"):
-        _say(f"Skipped {task['name']}: already learned from this data. --replace learns it again.")
+        _print(
+            f"Skipped {task['name']}: already learned from this data. --replace learns it again."
+        )
         return
-    _say(f"Learned {task['name']} from {task['samples']} samples.")
+    _print(f"Learned {task['name']} from {task['samples']} samples.")
     if classes := task.get("classes"):
         names = ", ".join(classes[:NAMED_CLASSES] + ["..."] * (len(classes) > NAMED_CLASSES))
-        _explain(f"{len(classes)} classes: {names}")
-    _explain(f"Expert: {_method(task)}")
+        _print_indented(f"{len(classes)} classes: {names}")
+    _print_indented(f"Expert: {_method(task)}")
     if interval := task.get("validation_interval"):
-        _explain(
+        _print_indented(
             "Accuracy: {:.0%} on {} held-out samples (95% interval {:.0%} to {:.0%})".format(
                 task["validation_accuracy"], task["validation_samples"], *interval
             )
         )
 
 
-def _method(task: Json) -> str:
+def _method(task: TaskRecord) -> str:
     method = METHODS.get(task["transfer"], str(task["transfer"]))
     if depth := task.get("depth"):
         method = f"the backbone's last {f'{depth} blocks' if depth > 1 else 'block'}, {method}"
     return f"{method}, starting from {task['parent']}" if task["parent"] else method
 
 
-def note(task: str, text: str) -> None:
-    _tell(f"Warning: {task}: {text}")
+def data_warning(task: str, text: str) -> None:
+    """Print a warning about a task's data."""
+    _print_error(f"Warning: {task}: {text}")
 
 
-def warnings(task: Json) -> None:
+def task_warnings(task: TaskRecord) -> None:
+    """Print the samples that a new task skipped, and the old tasks that it takes inputs from."""
     for fault in task.get("skipped", ()):
-        _tell(f"Warning: skipped {fault}")
+        _print_error(f"Warning: skipped {fault}")
     for old, share in task["takes_from"].items():
-        _tell(
+        _print_error(
             f"Warning: {task['name']} is likely to take about {share:.0%} of the inputs of {old}. "
             "Measure it with `evaluate`. Callers that know the task can name it with --task."
         )
 
 
-def prediction(record: Json, filed: bool = False) -> None:
-    """Its words and numbers. `filed` says that its pictures are paths."""
+def prediction(record: PredictionRecord, as_paths: bool = False) -> None:
+    """Print a record as one line. `as_paths` says that its pictures have been written to files."""
     if "error" in record:
         return
-    answer = record if record["known"] else record["nearest"]
+    answer: Mapping[str, Any] = record.get("nearest") or record
     shown = (value for key, value in answer.items() if key not in ("input", "label_confidence"))
     values = [_cell(value) for value in shown if isinstance(value, str | float)]
     if pictures := answer.get("pictures"):
-        values += pictures.values() if filed else ["(for its pictures, add --pictures DIR)"]
-    verdict = "  ".join(values)
-    _say(f"{record['input']}  {verdict if record['known'] else f'unknown (nearest: {verdict})'}")
+        values += pictures.values() if as_paths else ["(for its pictures, add --pictures DIR)"]
+    line = "  ".join(values)
+    _print(f"{record['input']}  {line if record['known'] else f'unknown (nearest: {line})'}")
 
 
-def evaluation(metrics: Json) -> None:
-    names = [name for name in metrics if name != "tasks"]
+def evaluation(metrics: Metrics) -> None:
+    """Print a table of metrics, with a row for each task."""
+    means: Mapping[str, Any] = metrics
+    names = [name for name in means if name != "tasks"]
     headers = [name.removesuffix("_accuracy").replace("_", " ") for name in names]
     rows = [
         [task, *(f"{own[n]:.3f}" if n in own else "-" for n in names)]
-        for task, own in metrics["tasks"].items()
+        for task, own in means["tasks"].items()
     ]
-    _table(["task", *headers], rows, ["mean", *(f"{metrics[name]:.3f}" for name in names)])
+    _table(["task", *headers], rows, ["mean", *(f"{means[name]:.3f}" for name in names)])
 
 
-def tasks(described: list[Json]) -> None:
+def tasks(described: list[TaskRecord]) -> None:
+    """Print a table of tasks."""
     if not described:
-        _say("The store has no tasks yet. Learn one with: expertgate learn DATA")
+        _print("The store has no tasks yet. Learn one with: expertgate learn DATA")
         return
     keys = ["name", "classes", "related", "relatedness", "parent", "transfer", "depth"]
     keys = [key for key in keys if key in described[0]]
-    _table(keys, ([_cell(task[key]) for key in keys] for task in described))
+    _table(keys, ([_cell(task.get(key)) for key in keys] for task in described))
 
 
-def history(entries: list[Json]) -> None:
+def history(entries: list[HistoryRecord]) -> None:
+    """Print a table of versions."""
     if not entries:
         tasks([])
         return
@@ -124,49 +151,55 @@ def history(entries: list[Json]) -> None:
     _table(["version", "time", "change"], rows)
 
 
-def changed(entry: Json) -> None:
-    _say(f"Version {entry['version']}: {_change(entry)}.")
-    _say(f"To undo it: expertgate rollback {entry['version'] - 1}")
+def new_version(entry: HistoryRecord) -> None:
+    """Print the result of `remove` or `rollback`."""
+    _print(f"Version {entry['version']}: {_change(entry)}.")
+    _print(f"To undo it: expertgate rollback {entry['version'] - 1}")
 
 
-def _change(entry: Json) -> str:
+def _change(entry: HistoryRecord) -> str:
     subject = ", ".join(entry["tasks"]) if entry["to"] is None else f"to version {entry['to']}"
     return f"{entry['action']} {subject}".strip() + (
         " (its files are deleted)" if entry["lost"] else ""
     )
 
 
-def checked(found: Json) -> None:
+def check_results(found: Json) -> None:
+    """Print each fault that `check` found, with its remedy."""
     for fault in found["faults"]:
         owner = f", of the task {fault['task']}," if fault["task"] else ""
         harm = "The latest version needs it." if fault["current"] else "Only old versions need it."
-        _say(f"{fault['file']}{owner} {fault['fault']}. {harm}")
-        _say(f"  Restore it from a copy.{_last_resort(fault, found['version'])}")
+        _print(f"{fault['file']}{owner} {fault['fault']}. {harm}")
+        _print(f"  Restore it from a copy.{_last_resort(fault, found['version'])}")
     if not found["faults"]:
-        _say(f"The log up to version {found['version']} is sound, and so is every file.")
+        _print(f"The log up to version {found['version']} is intact, and so is every file.")
 
 
 def _last_resort(fault: Json, version: int) -> str:
     if fault["task"]:
         return f" Failing that, {'`remove` the task, and then ' * fault['current']}run `gc`."
     is_log: bool = fault["file"].startswith("log/")
-    return f" Until then, --at {version} opens the last sound version." * is_log
+    return f" Until then, --at {version} opens the last intact version." * is_log
 
 
-def doomed(plan: Json) -> None:
-    _tell(f"This will delete {_amount(plan)}.")
+def gc_plan(plan: Json) -> None:
+    """Print what `gc` is about to delete."""
+    _print_error(f"This will delete {_amount(plan)}.")
     if plan["versions"]:
-        _tell(f"Tasks that lose files, as removed or replaced: {', '.join(plan['tasks'])}.")
-        _tell(f"Versions that can then be neither used nor restored: {_runs(plan['versions'])}.")
+        _print_error(f"Tasks that lose files, as removed or replaced: {', '.join(plan['tasks'])}.")
+        _print_error(
+            f"Versions that can then be neither used nor restored: {_runs(plan['versions'])}."
+        )
 
 
-def collected(outcome: Json) -> None:
+def gc_results(outcome: Json) -> None:
+    """Print what `gc` deleted."""
     if outcome["deleted"]:
-        _say(f"Deleted {_amount(outcome)}.")
+        _print(f"Deleted {_amount(outcome)}.")
     elif not outcome["files"]:
-        _say("There is nothing to delete.")
+        _print("There is nothing to delete.")
     if outcome["spared"]:
-        _say(f"Files left for a day, since a running `learn` may own them: {outcome['spared']}.")
+        _print(f"Files left for a day, since a running `learn` may own them: {outcome['spared']}.")
 
 
 def _amount(plan: Json) -> str:
@@ -175,59 +208,62 @@ def _amount(plan: Json) -> str:
 
 
 def _runs(numbers: list[int]) -> str:
-    """Such as "1 to 3, 7"."""
+    """Abbreviate numbers as ranges, such as "1 to 3, 7"."""
     groups = groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     runs = ([number for _, number in group] for _, group in groups)
     return ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
 def confirm(consequence: str) -> bool:
-    """A script cannot be asked, so it has not agreed."""
+    """Ask on the terminal whether to go on. Without a terminal, the answer is no."""
     try:
-        return sys.stdin.isatty() and typer.confirm(f"{plain(consequence)} Go on?", err=True)
+        return sys.stdin.isatty() and typer.confirm(f"{escape(consequence)} Go on?", err=True)
     except typer.Abort:
         raise KeyboardInterrupt from None
 
 
-def reported(files: Json) -> None:
-    _say(f"Wrote {files['report']}. Open it in a browser.")
+def report_written(files: Json) -> None:
+    """Print the result of `report`."""
+    _print(f"Wrote {files['report']}. Open it in a browser.")
 
 
-def serving(server: Json) -> None:
-    _say(f"Serving at {server['url']}. Ctrl-C stops it.")
-    _say(f"Open that in a browser, or: curl --data-binary @FILE {server['url']}/predict")
+def server_started(server: Json) -> None:
+    """Print the server's address."""
+    _print(f"Serving at {server['url']}. Ctrl-C stops it.")
+    _print(f"Open that in a browser, or: curl --data-binary @FILE {server['url']}/predict")
     if server["key"]:
-        _say('A key is set, so add: -H "Authorization: Bearer $EXPERTGATE_API_KEY"')
+        _print('A key is set, so add: -H "Authorization: Bearer $EXPERTGATE_API_KEY"')
 
 
 def health(state: Json) -> None:
+    """Print a change in the server's health."""
     message = f"Serving version {state['version']}."
     if problem := state.get("problem"):
         message = (
             f"Warning: {'still ' * state['stale']}serving version {state['version']}. {problem}"
         )
-    _tell(message)
+    _print_error(message)
 
 
-def _demo_answer(record: Json) -> None:
-    _say("Ray Serve answered:")
+def _demo_answer(record: PredictionRecord) -> None:
+    _print("Ray Serve answered:")
     prediction(record)
 
 
 def _demo_files(files: Json) -> None:
     store, data, example = (shlex.quote(files[key]) for key in ("store", "data", "example"))
-    _say("")
-    _say(f"The store is in {store}, and its data in {data}. Try next:")
-    _say(f"  expertgate tasks --store {store}")
-    _say(f"  expertgate predict {example} --store {store}")
-    _say(f"  expertgate report {data}/* --store {store}")
-    _say(f"  expertgate learn YOUR_DATA --store {store}")
-    _say(f"  expertgate serve --store {store}")
-    _say(f"  curl --data-binary @{example} http://127.0.0.1:8000/predict")
+    _print("")
+    _print(f"The store is in {store}, and its data in {data}. Try next:")
+    _print(f"  expertgate tasks --store {store}")
+    _print(f"  expertgate predict {example} --store {store}")
+    _print(f"  expertgate report {data}/* --store {store}")
+    _print(f"  expertgate learn YOUR_DATA --store {store}")
+    _print(f"  expertgate serve --store {store}")
+    _print(f"  curl --data-binary @{example} http://127.0.0.1:8000/predict")
 
 
-DEMO_STAGES: dict[str, Callable[[Json], None]] = {
-    "learned": learned,
+DEMO_STAGES: dict[str, Callable[[Any], None]] = {
+    "learned": task_learned,
     "evaluation": evaluation,
     "answer": _demo_answer,
     "files": _demo_files,
@@ -237,7 +273,7 @@ DEMO_STAGES: dict[str, Callable[[Json], None]] = {
 def _table(headers: list[str], rows: Iterable[Sequence[str]], last: Sequence[str] = ()) -> None:
     table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for row in rows:
-        table.add_row(*map(plain, row))
+        table.add_row(*map(escape, row))
     if last:
         table.add_row(*last, style="bold")
     # Wide enough for any row: a name that is cut short cannot be copied.
@@ -250,23 +286,24 @@ def _cell(value: Any) -> str:
     return "-" if value is None else str(len(value) if isinstance(value, list) else value)
 
 
-def _say(line: str) -> None:
-    print(plain(line), flush=True)
+def _print(line: str) -> None:
+    print(escape(line), flush=True)
 
 
-def _tell(line: str) -> None:
-    print(plain(line), file=sys.stderr)
+def _print_error(line: str) -> None:
+    print(escape(line), file=sys.stderr)
 
 
-def _explain(text: str) -> None:
+def _print_indented(text: str) -> None:
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-    print(textwrap.indent(textwrap.fill(plain(text), width - 2), "  "), flush=True)
+    print(textwrap.indent(textwrap.fill(escape(text), width - 2), "  "), flush=True)
 
 
-def plain(text: str) -> str:
-    """Names come from users' files, and must not be able to steer the terminal."""
+def escape(text: str) -> str:
+    """Escape control characters, since names come from users' files."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def submitted(job: Json) -> None:
+def job_submitted(job: Json) -> None:
+    """Print a detached job's id."""
     print(job["job"])

@@ -1,4 +1,4 @@
-"""The commands that make a store and teach it."""
+"""The commands that learn: `demo`, `init`, `learn` and `submit`."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -18,15 +18,15 @@ from orchestrator.cli.options import (
     GateActors,
     Gpu,
     Images,
-    Own,
     StorePath,
     WorkloadName,
+    WorkloadOptions,
     Yes,
-    own_options,
-    reading,
+    read_options,
+    workload_options,
 )
-from orchestrator.cli.status import Status
-from orchestrator.cli.submit import checked
+from orchestrator.cli.progress import ProgressDisplay
+from orchestrator.cli.submit import check_submission
 from orchestrator.ensemble import Ensemble
 from workloads.base import Json
 from workloads.registry import DEFAULT_WORKLOAD
@@ -44,11 +44,11 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Learn three small tasks, evaluate them, serve them, and query the server."""
-    from orchestrator.demo import run_demo
+    from orchestrator.cli.demo import run_demo
 
-    with Status() as status:
-        for stage, result in run_demo(workload, store, address, status):
-            with status.paused():
+    with ProgressDisplay() as progress:
+        for stage, result in run_demo(workload, store, address, progress):
+            with progress.paused():
                 if as_json:
                     display.json({stage: result})
                 else:
@@ -70,17 +70,17 @@ def init(
     preset: Annotated[
         str | None, Option(metavar="paper", help="Use the method as it was published.")
     ] = None,
-    own: Own = None,
+    settings: WorkloadOptions = None,
     store: StorePath = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> None:
     """Create a store. Optional: `learn` creates one with the defaults."""
     options = {"backbone": backbone, "image_size": image_size, "weights": weights, "preset": preset}
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    given |= own_options(own)
-    with Status() as status:
-        ensemble = Ensemble.create(store, workload=workload, progress=status, **given)
-    (display.json if as_json else display.created)(ensemble.describe())
+    given |= workload_options(settings)
+    with ProgressDisplay() as progress:
+        ensemble = Ensemble.create(store, workload=workload, progress=progress, **given)
+    (display.json if as_json else display.store_created)(ensemble.describe())
 
 
 def learn(
@@ -101,7 +101,7 @@ def learn(
         int, Option(min=1, metavar="N", help="Try N ways to train with Ray Tune; keep the best.")
     ] = 1,
     workers: Annotated[
-        int, Option(min=1, metavar="N", help="That extract features and train, side by side.")
+        int, Option(min=1, metavar="N", help="How many workers extract features and train.")
     ] = 1,
     gpu: Gpu = None,
     replace: Annotated[
@@ -112,7 +112,7 @@ def learn(
     exclude: Exclude = None,
     as_class: AsClass = None,
     images: Images = None,
-    own: Own = None,
+    settings: WorkloadOptions = None,
     skip_unreadable: Annotated[
         bool, Option("--skip-unreadable", help="Learn without the files that cannot be read.")
     ] = False,
@@ -122,35 +122,35 @@ def learn(
     as_json: AsJson = False,
 ) -> None:
     """Learn each DATA as a task, in order."""
-    with Status() as status:
-        ensemble = Ensemble(store, address=address, gate_actors=gate_actors, progress=status)
+    with ProgressDisplay() as progress:
+        ensemble = Ensemble(store, address=address, gate_actors=gate_actors, progress=progress)
         options: Json = {"depth": depth, "parent": parent, "transfer": transfer, "tune": tune}
-        options |= {"workers": workers, "gpu": gpu, "options": own_options(own)}
-        options |= {"skip_unreadable": skip_unreadable} | reading(
+        options |= {"workers": workers, "gpu": gpu, "options": workload_options(settings)}
+        options |= {"skip_unreadable": skip_unreadable} | read_options(
             columns, exclude, images, as_class
         )
 
         def confirm(loss: str) -> bool:
-            with status.paused():
+            with progress.paused():
                 return yes or display.confirm(loss)
 
-        told: set[tuple[str, str]] = set()
+        printed: set[tuple[str, str]] = set()
 
         def warn(task: str, note: str) -> None:
-            if (task, note) not in told:
-                told.add((task, note))
-                with status.paused():
-                    display.note(task, note)
+            if (task, note) not in printed:
+                printed.add((task, note))
+                with progress.paused():
+                    display.data_warning(task, note)
 
         options |= {"replace": replace, "confirm": confirm, "warn": warn}
         for task in ensemble.iter_learn(*data, **options):
-            with status.paused():
-                (display.json if as_json else display.learned)(task)
+            with progress.paused():
+                (display.json if as_json else display.task_learned)(task)
             if not task.get("unchanged"):
                 for note in task["notes"]:
                     warn(task["name"], note)
-                with status.paused():
-                    display.warnings(task)
+                with progress.paused():
+                    display.task_warnings(task)
 
 
 def submit(
@@ -166,12 +166,12 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Run a command as a Ray job, follow its log, and exit as it does."""
-    environment = checked(context.parent, command)
+    environment = check_submission(context.parent, command)
     from orchestrator.runtime.jobs import Job
 
     job = Job(address, command, environment)
     if detach:
-        (display.json if as_json else display.submitted)({"job": job.id})
+        (display.json if as_json else display.job_submitted)({"job": job.id})
         return
     try:
         raise typer.Exit(job.follow(lambda text: print(text, end="", flush=True)))

@@ -8,6 +8,7 @@ INTERRUPTED = 130
 
 
 def main() -> None:
+    """Install the signal handlers, then run the command."""
     interrupted = False
 
     def interrupt(number: int, frame: FrameType | None) -> None:
@@ -31,6 +32,6 @@ def main() -> None:
 
 
 def _as_ctrl_c(number: int, frame: FrameType | None) -> None:
-    """Whoever handles Ctrl-C just now knows how to clean up."""
+    """Treat SIGTERM as Ctrl-C, whose current handler knows how to clean up."""
     handler = signal.getsignal(signal.SIGINT)
     (handler if callable(handler) else signal.default_int_handler)(number, frame)

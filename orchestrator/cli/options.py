@@ -47,7 +47,7 @@ AsClass = Annotated[
 Images = Annotated[
     str | None, Option(metavar="DIR", help="The folder that holds the images that a table names.")
 ]
-Own = Annotated[
+WorkloadOptions = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="One of the workload's own options."),
 ]
@@ -59,13 +59,16 @@ Data = Annotated[
 ]
 
 
-def reading(columns: Columns, exclude: Exclude, images: Images, as_class: AsClass = None) -> Json:
-    """The options that say how to read data, as the Python API takes them."""
+def read_options(
+    columns: Columns, exclude: Exclude, images: Images, as_class: AsClass = None
+) -> Json:
+    """Convert the options for reading data to the arguments of the Python API."""
     roles = _pairs(columns, "--column", "ROLE=NAME, such as label=species")
     return {"columns": roles, "exclude": exclude, "images": images, "as_class": as_class}
 
 
-def own_options(given: list[str] | None) -> dict[str, str]:
+def workload_options(given: list[str] | None) -> dict[str, str]:
+    """Parse each `--set KEY=VALUE`."""
     return _pairs(given, "--set", "KEY=VALUE, such as steps=800")
 
 

@@ -5,11 +5,12 @@ import csv
 import json
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.runtime.reach import check_lasting
+from orchestrator.data.paths import check_persistent
+from orchestrator.schemas import PredictionRecord
 from workloads.base import Json
 from workloads.batching import batched
 from workloads.errors import ExpertGateError
@@ -19,36 +20,46 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def check_output(path: Path, inputs: list[str]) -> None:
-    check_lasting(path)
+    """Refuse an output file that cannot be written, or that would overwrite an input."""
+    check_persistent(path)
     if path.suffix.lower() not in (".jsonl", ".csv", ".parquet"):
         raise ExpertGateError(
-            f"Cannot tell the format of {path}. End it in .jsonl, .csv or .parquet."
+            f"Cannot tell the format of {path}. End it in .jsonl, .csv or .parquet.",
+            "invalid_option",
         )
     if not path.parent.is_dir():
-        raise ExpertGateError(f"The folder {path.parent} does not exist. Create it first.")
+        raise ExpertGateError(
+            f"The folder {path.parent} does not exist. Create it first.", "invalid_option"
+        )
     if path.exists() and any(path.resolve().is_relative_to(Path(x).resolve()) for x in inputs):
-        raise ExpertGateError(f"{path} is among the inputs. Write to another file.")
+        raise ExpertGateError(
+            f"{path} is among the inputs. Write to another file.", "invalid_option"
+        )
 
 
 class PictureFolder:
     """Where `predict --pictures` writes. It is made when there is a first picture."""
 
     def __init__(self, path: Path) -> None:
-        check_lasting(path)
+        check_persistent(path)
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise ExpertGateError(
-                f"{path} is not an empty folder. Give a new one for the pictures."
+                f"{path} is not an empty folder. Give a new one for the pictures.", "invalid_option"
             )
         self._path, self._written = path, False
 
     def check_workload(self, name: str) -> None:
-        if not find_workload(name).draws:
-            raise ExpertGateError(f"The {name} workload draws no pictures. Leave out --pictures.")
+        """Refuse a workload whose answers never have pictures."""
+        if not find_workload(name).has_pictures:
+            raise ExpertGateError(
+                f"The {name} workload draws no pictures. Leave out --pictures.", "invalid_option"
+            )
 
-    def filed(self, records: Iterable[Json]) -> Iterator[Json]:
-        """The same records, with each picture written to a file and replaced by its path."""
+    def write(self, records: Iterable[PredictionRecord]) -> Iterator[PredictionRecord]:
+        """Write each picture to a file, and yield the records with paths in place of base64."""
         for number, record in enumerate(records, 1):
-            pictures = (record.get("nearest") or record).get("pictures") or {}
+            answer: Mapping[str, Any] = record.get("nearest") or record
+            pictures = answer.get("pictures") or {}
             for name, content in pictures.items():
                 self._path.mkdir(parents=True, exist_ok=True)
                 stem = re.sub(r"[^\w-]", "_", f"{number}-{Path(record['input']).stem[:40]}-{name}")
@@ -57,15 +68,17 @@ class PictureFolder:
             yield record
 
     def check_written(self) -> None:
+        """Raise if no record had a picture."""
         if not self._written:
             raise ExpertGateError(
                 f"None of the answers has a picture, so nothing was written to {self._path}. "
-                "Leave out --pictures."
+                "Leave out --pictures.",
+                "invalid_option",
             )
 
 
-def write_records(records: Iterable[Json], path: Path) -> None:
-    """The file appears only once it is whole. A table's columns are known only by then, too."""
+def write_records(records: Iterable[PredictionRecord], path: Path) -> None:
+    """Write the records atomically. They are spooled first, to learn their columns."""
     with tempfile.TemporaryDirectory(prefix=".expertgate-", dir=path.parent) as folder:
         lines, table = Path(folder, "lines"), Path(folder, "table")
         examples: Json = {}
@@ -82,9 +95,11 @@ def write_records(records: Iterable[Json], path: Path) -> None:
             table.replace(path)
 
 
-def _flat(record: Json) -> Json:
+def _flat(record: Mapping[str, Any]) -> Json:
     nearest = {f"nearest_{key}": value for key, value in record.get("nearest", {}).items()}
-    return {column: _cell(own) for column, own in (record | nearest).items() if column != "nearest"}
+    return {
+        column: _cell(own) for column, own in {**record, **nearest}.items() if column != "nearest"
+    }
 
 
 def _cell(value: Any) -> Any:
@@ -103,10 +118,12 @@ def _write_csv(rows: Iterable[Json], examples: Json, path: Path) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(examples))
         writer.writeheader()
-        writer.writerows({column: _inert(value) for column, value in row.items()} for row in rows)
+        writer.writerows(
+            {column: _escape_formula(value) for column, value in row.items()} for row in rows
+        )
 
 
-def _inert(value: Any) -> Any:
+def _escape_formula(value: Any) -> Any:
     """A spreadsheet would run this text as a formula, unless it starts with an apostrophe."""
     return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value
 

@@ -5,23 +5,25 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-from orchestrator.data import is_named, split_name
-from orchestrator.runtime.reach import SHARED
-from orchestrator.store.places import is_remote
+from orchestrator.data.naming import is_dataset_name, split_name
+from orchestrator.data.paths import SHARED
+from orchestrator.store.locations import is_remote
 from workloads.errors import ExpertGateError
 
 PATHS = ("store", "data", "inputs", "output", "pictures", "weights", "images")
 PASSED_ON = ("EXPERTGATE_STORE",)
 
 
-def checked(commands: Any, arguments: Sequence[str]) -> dict[str, str]:
-    """Parse the arguments as the job will, and give the environment that it needs."""
+def check_submission(commands: Any, arguments: Sequence[str]) -> dict[str, str]:
+    """Parse the arguments as the job will, refuse relative paths, and return its environment."""
     name, command, rest = commands.command.resolve_command(commands, list(arguments))
     if name in ("submit", "demo"):
-        raise ExpertGateError(f"`{name}` cannot be submitted. Run it on its own.")
+        raise ExpertGateError(f"`{name}` cannot be submitted. Run it on its own.", "invalid_option")
     for path in _paths(command.make_context(name, rest, commands).params):
-        if not (is_remote(path) or is_named(path) or PurePosixPath(path).is_absolute()):
-            raise ExpertGateError(f"The cluster cannot see the relative path {path!r}. {SHARED}")
+        if not (is_remote(path) or is_dataset_name(path) or PurePosixPath(path).is_absolute()):
+            raise ExpertGateError(
+                f"The cluster cannot see the relative path {path!r}. {SHARED}", "invalid_option"
+            )
     environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
     if is_remote(cache := os.environ.get("EXPERTGATE_CACHE", "")):
         environment["EXPERTGATE_CACHE"] = cache

@@ -1,4 +1,4 @@
-"""The picture of an ensemble, as one HTML file that needs nothing else."""
+"""Renders the report: one HTML file that loads nothing else."""
 
 import base64
 from collections import defaultdict
@@ -22,7 +22,7 @@ MAX_GRID = 40
 def illustrate(
     store: Store, snapshot: Snapshot, evaluation: Evaluation | None
 ) -> dict[str, list[Figure]]:
-    """The workload's own pictures of the tasks that were evaluated, or else of the newest."""
+    """Collect the workload's own figures for the tasks that were evaluated, or else the newest."""
     examples = evaluation.examples if evaluation else {}
     names = list(islice(examples, MAX_GRID)) or list(snapshot.tasks)[-MAX_GRID:]
     draw = find_workload(store.manifest.workload).illustrate
@@ -39,6 +39,7 @@ def render_report(
     evaluation: Evaluation | None,
     figures: Mapping[str, list[Figure]],
 ) -> str:
+    """Return the report's HTML. `store` is what `Ensemble.describe` returns, with a name."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("orchestrator.evaluation", "."),
         autoescape=True,
@@ -70,6 +71,7 @@ def _relatives(snapshot: Snapshot, name: str) -> dict[str, float]:
 
 
 def _grid(cells: Mapping[str, Mapping[str, float]]) -> Json:
+    """Lay out a task-by-task table, keeping the tasks with the largest off-diagonal values."""
     strength = dict.fromkeys(cells, -float("inf"))
     for row, values in cells.items():
         for column, value in values.items():

@@ -1,1 +1,4 @@
-"""Gates: fitting them, holding them, and reading their errors as routes and relatedness."""
+"""Gates: fitting them, holding them in actors, and turning their errors into routes.
+
+Read in this order: `routes` (the records), `kinds` (the autoencoders), `router`, then `actors`.
+"""

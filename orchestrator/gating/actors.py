@@ -1,76 +1,110 @@
-"""Gates held in Ray actors, and the scatter-gather over them."""
+"""Holds a store's gates in Ray actors, and searches them by scatter-gather.
+
+Each actor holds one shard. A caller sends a batch to one actor, on its own node if it can. That
+actor scatters the batch over all the shards, gathers their best gates, and replies with finished
+routes. So a caller makes one call for each batch, and never reads a gate itself.
+"""
 
 import hashlib
+import logging
 import threading
 import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, TypeVar
 
 import ray
 import torch
 from numpy.typing import NDArray
+from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 from torch import Tensor
 
-from orchestrator.gating.holding import Holding
-from orchestrator.gating.routing import Score, gather
-from orchestrator.gating.shard import GateShard
-from orchestrator.gating.share import Share
+from orchestrator.gating.index import GateIndex, Shard
+from orchestrator.gating.router import Router
+from orchestrator.gating.routes import TOP_K, Candidates, Route, Score
 from orchestrator.runtime.code import code_digest
-from orchestrator.runtime.faults import raise_remote
-from orchestrator.runtime.nodes import Node, free_gpus, living, pinned
-from orchestrator.store.places import Place
+from orchestrator.runtime.errors import raise_remote
+from orchestrator.runtime.internals import free_gpus
+from orchestrator.runtime.nodes import Node, alive_nodes, current_node, node_affinity
+from orchestrator.store.locations import PathOrUrl
 from orchestrator.store.records import Version
+from workloads.errors import ExpertGateError
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 NAMESPACE = "expertgate"
 GPU_SHARE = 0.05
-MOST_THREADS = 8
+MAX_THREADS = 8
 IDLE_SECONDS = 600
 TIMEOUT_SECONDS = 600
 RETRY_SECONDS = 0.5
 SETUP_TRIES = 10
-SHUN_SECONDS = 600
-"""For so long, a node that failed to set up an environment repeats the failure without trying."""
-REQUESTS = "requests"
-"""The concurrency group of a server's calls, which must not queue behind a `learn` or a load."""
+AVOID_SECONDS = 600
+"""How long a node is avoided after it fails to set up an environment. Ray caches the failure."""
 
-_REPLACEABLE = (
+# Ray concurrency groups. Each has threads of its own in an actor, so that a server's batch never
+# queues behind a `learn` or a load, and two actors that call each other cannot deadlock.
+SERVING, PEERS = "serving", "peers"
+CONCURRENCY = {SERVING: 2, PEERS: 2}
+
+_ACTOR_LOST = (
     ray.exceptions.RayActorError,
     ray.exceptions.ActorUnschedulableError,
-    ray.exceptions.RuntimeEnvSetupError,
+    RuntimeEnvSetupError,
 )
 
-Crew = dict[str, Any]
-"""Actors, by their names."""
+Actors = Mapping[str, Any]
+"""Actor handles, by name."""
 
 
 class GateActor:
-    """A shard as an actor. It outlives the job that made it, and ends itself once idle."""
+    """Holds one shard of the gates. It outlives the job that made it, and exits once idle."""
 
-    def __init__(self, root: Place, threads: int, idle_seconds: float) -> None:
-        self._threads, self._shard = threads, GateShard(root)
-        self.touch()
+    def __init__(self, root: PathOrUrl, threads: int, idle_seconds: float) -> None:
+        self._threads, self._router = threads, Router(root)
+        self.keep_alive()
         handle = ray.get_runtime_context().current_actor
         threading.Thread(target=self._expire, args=(handle, idle_seconds), daemon=True).start()
 
-    def touch(self) -> None:
+    def keep_alive(self) -> None:
+        """Restart the idle timer."""
         self._last_used = time.monotonic()
 
-    def load(self, version: Version, share: Share) -> int:
-        return len(self._holding(version, share).tasks)
+    def route(
+        self,
+        version: Version,
+        shard: Shard,
+        peers: Actors,
+        features: NDArray[Any],
+        candidates: Sequence[Candidates],
+    ) -> list[Route | ExpertGateError]:
+        """Route a batch over this actor's shard and its peers'."""
+        self.keep_alive()
+        search = _ScatterGather(self, peers, version, shard)
+        return self._router.route(version, torch.tensor(features), candidates, search)
 
-    def best(self, version: Version, share: Share, features: NDArray[Any]) -> list[list[Score]]:
-        return self._holding(version, share).best(torch.tensor(features))
+    def load(self, version: Version, shard: Shard) -> int:
+        """Index the shard ahead of use, and return its number of gates."""
+        return len(self._index(version, shard).tasks)
+
+    def top_k(self, version: Version, shard: Shard, features: NDArray[Any]) -> list[list[Score]]:
+        """Return the shard's best few gates for each row."""
+        return self._index(version, shard).top_k(torch.tensor(features))
 
     def total_errors(
-        self, version: Version, share: Share, features: NDArray[Any], also: str | None
+        self, version: Version, shard: Shard, features: NDArray[Any], include: str | None
     ) -> dict[str, float]:
-        return self._holding(version, share).total_errors(torch.tensor(features), also)
+        """Sum each of the shard's nearest gates' errors over the rows."""
+        return self._index(version, shard).total_errors(torch.tensor(features), include)
 
-    def _holding(self, version: Version, share: Share) -> Holding:
-        self.touch()
-        holding = self._shard.holding(version, share)
-        torch.set_num_threads(self._threads if holding.rough else 1)
-        return holding
+    def _index(self, version: Version, shard: Shard) -> GateIndex:
+        self.keep_alive()
+        index = self._router.index(version, shard)
+        torch.set_num_threads(self._threads if index.is_coarse else 1)
+        return index
 
     def _expire(self, handle: Any, idle_seconds: float) -> None:
         while (left := self._last_used + idle_seconds - time.monotonic()) > 0:
@@ -78,98 +112,141 @@ class GateActor:
         ray.kill(handle)
 
 
+@dataclass(frozen=True)
+class _ScatterGather:
+    """A `Search` over every shard, from inside one actor. It needs a reply from all of them."""
+
+    actor: GateActor
+    peers: Actors
+    version: Version
+    shard: Shard
+
+    def top_k(self, features: Tensor) -> list[list[Score]]:
+        shards = self._scatter("top_k", features.numpy())
+        return [sorted(chain(*scores))[:TOP_K] for scores in zip(*shards, strict=True)]
+
+    def total_errors(self, features: Tensor, include: str | None = None) -> dict[str, float]:
+        return _merge(self._scatter("total_errors", features.numpy(), include))
+
+    def _scatter(self, method: str, *arguments: Any) -> list[Any]:
+        calls = [
+            getattr(peer, method)
+            .options(concurrency_group=PEERS)
+            .remote(self.version, self.shard._replace(name=name), *arguments)
+            for name, peer in self.peers.items()
+        ]
+        own = getattr(self.actor, method)(self.version, self.shard, *arguments)
+        try:
+            return [own, *ray.get(calls, timeout=TIMEOUT_SECONDS)] if calls else [own]
+        except RayTaskError as error:
+            raise error.cause from None
+
+
 class GatePool:
-    """A store's gates, spread over actors: by default one on each GPU node, or else each node."""
+    """`Gates` in actors: by default one on each GPU node or, with none, one on each node."""
 
     def __init__(
         self,
-        root: Place,
+        root: PathOrUrl,
         count: int | None = None,
         idle_seconds: float = IDLE_SECONDS,
         serving: bool = False,
     ) -> None:
-        """A server's pool is `serving`: the actors score its inputs on a thread of their own."""
-        self._group = REQUESTS if serving else None
+        """Find or start the actors. A `serving` pool's batches get the actors' reserved threads."""
         self._root, self._count, self._idle_seconds = root, count, idle_seconds
-        self._shunned_until: dict[str, float] = {}
+        self._group = SERVING if serving else None
+        self._avoided_until: dict[str, float] = {}
         self.actors = self._find_or_start()
 
-    def best(self, version: Version, features: Tensor) -> list[list[Score]]:
-        return gather(self._scatter("best", self._group, version, features.numpy()))
+    def route(
+        self, version: Version, features: Tensor, candidates: Sequence[Candidates]
+    ) -> list[Route | ExpertGateError]:
+        """Route a batch in one call to the first actor, which is the nearest."""
+
+        def call(actors: Actors) -> list[Route | ExpertGateError]:
+            (name, actor), *peers = actors.items()
+            shard = Shard(name, tuple(sorted(actors)))
+            reply = actor.route.options(concurrency_group=self._group).remote(
+                version, shard, dict(peers), features.numpy(), candidates
+            )
+            return list(ray.get(reply, timeout=TIMEOUT_SECONDS))
+
+        return self._with_retries(call)
 
     def total_errors(
-        self, version: Version, features: Tensor, also: str | None = None
+        self, version: Version, features: Tensor, include: str | None = None
     ) -> dict[str, float]:
-        shards = self._scatter("total_errors", self._group, version, features.numpy(), also)
-        return {task: error for shard in shards for task, error in shard.items()}
+        """Sum each gate's errors over the rows, for each shard's nearest gates and `include`."""
+        arguments = ("total_errors", version, features.numpy(), include)
+        return _merge(self._with_retries(lambda actors: _call_all(actors, *arguments)))
 
     def load(self, version: Version) -> None:
-        self._scatter("load", None, version)
+        """Have every actor index its shard of this version."""
+        self._with_retries(lambda actors: _call_all(actors, "load", version))
 
     def rebalance(self, version: Version) -> None:
-        """Keep the actors alive, and move to the nodes that there are now once they are ready."""
+        """Keep the actors alive. If the nodes have changed, switch to new actors once they load."""
         for actor in self.actors.values():
-            actor.touch.remote()
-        if self._places().keys() != self.actors.keys():
-            with suppress(ray.exceptions.RayError):  # the next call tries again
-                _ask(crew := self._find_or_start(), "load", None, version)
-                self.actors = crew
+            actor.keep_alive.remote()
+        if self._placement().keys() != self.actors.keys():
+            with suppress(RayError):  # the next call tries again
+                _call_all(actors := self._find_or_start(), "load", version)
+                self.actors = actors
 
-    def _scatter(
-        self, method: str, group: str | None, version: Version, *arguments: Any
-    ) -> list[Any]:
-        """Every actor's reply, or an error: nothing is decided from part of the gates."""
+    def _with_retries(self, call: Callable[[Actors], T]) -> T:
+        """Make a call, replacing any actors that are lost meanwhile."""
         deadline = time.monotonic() + TIMEOUT_SECONDS
         failed_setups = 0
         while True:
             try:
-                return _ask(self.actors, method, group, version, *arguments)
-            except ray.exceptions.RayError as error:
-                if isinstance(error, ray.exceptions.RuntimeEnvSetupError):
+                return call(self.actors)
+            except RayError as error:
+                cause = error.cause if isinstance(error, RayTaskError) else error  # from a peer
+                if isinstance(cause, RuntimeEnvSetupError):
                     failed_setups += 1
-                    self._shun_failed_nodes()
-                spent = failed_setups == SETUP_TRIES or time.monotonic() > deadline
-                if spent or not isinstance(error, _REPLACEABLE):
+                    self._avoid_failed_nodes()
+                gave_up = failed_setups == SETUP_TRIES or time.monotonic() > deadline
+                if gave_up or not isinstance(cause, _ACTOR_LOST):
                     raise_remote(
                         error,
                         "The gate actors did not answer",
                         "Check that every node is up and has Expert Gate installed.",
                     )
+            log.warning("A gate actor was lost. Replacing it.")
             time.sleep(RETRY_SECONDS)
             self.actors = self._find_or_start()
 
-    def _shun_failed_nodes(self) -> None:
-        crew = self.actors
-        for name, node in self._places().items():
-            if name in crew and _lacks_environment(crew[name]):
-                self._shunned_until[node.id] = time.monotonic() + SHUN_SECONDS
+    def _avoid_failed_nodes(self) -> None:
+        actors = self.actors
+        for name, node in self._placement().items():
+            if name in actors and _lacks_environment(actors[name]):
+                self._avoided_until[node.id] = time.monotonic() + AVOID_SECONDS
 
-    def _places(self) -> dict[str, Node]:
-        """Each actor's name and node. The same code, asking for as many, finds the same."""
-        nodes, now = living(), time.monotonic()
-        # With no other node left, try them again: the failed actor may have been another job's.
-        nodes = [node for node in nodes if self._shunned_until.get(node.id, 0) <= now] or nodes
+    def _placement(self) -> dict[str, Node]:
+        """Map actor names to nodes. Callers with the same store, code and count get the same."""
+        nodes, now = alive_nodes(), time.monotonic()
+        # With no other node left, try the avoided ones: the failure may have been another job's.
+        nodes = [node for node in nodes if self._avoided_until.get(node.id, 0) <= now] or nodes
         nodes = [node for node in nodes if node.gpus] or nodes
-        prefix = (
-            f"gates-{hashlib.sha256(str(self._root).encode()).hexdigest()[:16]}-{code_digest()[:8]}"
-        )
-        places = {}
+        store = hashlib.sha256(str(self._root).encode()).hexdigest()[:16]
+        prefix, count = f"gates-{store}-{code_digest()[:8]}", self._count or "each"
+        placement = {}
         for number in range(self._count or len(nodes)):
-            turn, place = divmod(number, len(nodes))
-            name = f"{prefix}-{nodes[place].id[:12]}-{turn + 1}-of-{self._count or 'each'}"
-            places[name] = nodes[place]
-        return places
+            on_node, index = divmod(number, len(nodes))
+            placement[f"{prefix}-{nodes[index].id[:12]}-{on_node + 1}-of-{count}"] = nodes[index]
+        return placement
 
-    def _find_or_start(self) -> Crew:
-        places, free, crew = self._places(), free_gpus(), {}
+    def _find_or_start(self) -> Actors:
+        """Return the actors, with those on this node first."""
+        placement, free, here, actors = self._placement(), free_gpus(), current_node(), {}
         remote: Any = ray.remote  # its annotations lack concurrency groups
-        for name, node in places.items():
+        for name, node in sorted(placement.items(), key=lambda item: item[1].id != here):
             # With no share of a GPU left, a CPU is better than a wait that may never end.
             gpus = GPU_SHARE if free.get(node.id, 0) >= GPU_SHARE else 0
             free[node.id] = free.get(node.id, 0) - gpus
-            threads = min(MOST_THREADS, node.cpus // list(places.values()).count(node))
-            crew[name] = (
-                remote(concurrency_groups={REQUESTS: 1})(GateActor)
+            threads = min(MAX_THREADS, node.cpus // list(placement.values()).count(node))
+            actors[name] = (
+                remote(concurrency_groups=CONCURRENCY)(GateActor)
                 .options(
                     name=name,
                     namespace=NAMESPACE,
@@ -177,28 +254,29 @@ class GatePool:
                     get_if_exists=True,
                     num_cpus=0,  # leaves every CPU free for training
                     num_gpus=gpus,
-                    scheduling_strategy=pinned(node.id),
+                    scheduling_strategy=node_affinity(node.id),
                 )
                 .remote(self._root, max(1, threads), self._idle_seconds)
             )
-        return crew
+        log.info("Using the gate actors %s", ", ".join(actors))
+        return actors
+
+
+def _call_all(actors: Actors, method: str, version: Version, *arguments: Any) -> list[Any]:
+    calls = [
+        getattr(actor, method).remote(version, Shard(name, tuple(sorted(actors))), *arguments)
+        for name, actor in actors.items()
+    ]
+    return list(ray.get(calls, timeout=TIMEOUT_SECONDS))
+
+
+def _merge(shards: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    return {task: error for shard in shards for task, error in shard.items()}
 
 
 def _lacks_environment(actor: Any) -> bool:
     try:
-        ray.get(actor.touch.remote(), timeout=TIMEOUT_SECONDS)
-    except ray.exceptions.RayError as error:
-        return isinstance(error, ray.exceptions.RuntimeEnvSetupError)
+        ray.get(actor.keep_alive.remote(), timeout=TIMEOUT_SECONDS)
+    except RayError as error:
+        return isinstance(error, RuntimeEnvSetupError)
     return False
-
-
-def _ask(
-    crew: Crew, method: str, group: str | None, version: Version, *arguments: Any
-) -> list[Any]:
-    calls = [
-        getattr(actor, method)
-        .options(concurrency_group=group)
-        .remote(version, Share(name, tuple(crew)), *arguments)
-        for name, actor in crew.items()
-    ]
-    return list(ray.get(calls, timeout=TIMEOUT_SECONDS))

@@ -1,4 +1,8 @@
-"""Where a run of training has got to, kept where any node can take it up."""
+"""Checkpoints of training, kept in the store so that any node, or a later command, can resume.
+
+Ray Train's own checkpoints are not used: they would reach a bucket through a second client with its
+own credentials, and a finished run's name resumes silently.
+"""
 
 import hashlib
 import io
@@ -14,9 +18,9 @@ from typing import Any, Self
 
 import torch
 
-from orchestrator.scratch import cache_bucket, cache_root
+from orchestrator.data.scratch import cache_bucket, cache_root
 from orchestrator.store.bucket import Bucket
-from orchestrator.store.places import Place
+from orchestrator.store.locations import PathOrUrl
 from orchestrator.store.tensors import serialise
 from workloads.base import Plan, SavedExpert, Trained
 from workloads.errors import ExpertGateError
@@ -29,14 +33,15 @@ WORK_PER_SAVE = 30
 
 @dataclass
 class Checkpoint:
-    """One file, named for all that decides the run's outcome: only the same run finds it."""
+    """One file, named by a digest of the data and the plan, so that only the same run finds it."""
 
-    place: Place
+    location: PathOrUrl
     key: str
     _due: float = 0
 
     @classmethod
-    def of(cls, store: Place, cache_digest: str, *plans: Plan) -> Self:
+    def of(cls, store: PathOrUrl, cache_digest: str, *plans: Plan) -> Self:
+        """Name the checkpoint for training on this cache by these plans."""
         name = hashlib.sha256(f"{store} {cache_digest}".encode())
         for plan in plans:
             name.update(f" {replace(plan, parent=None)}".encode())
@@ -44,65 +49,73 @@ class Checkpoint:
         return cls(cache_bucket() or store, f"{FOLDER}/{name.hexdigest()}.pt")
 
     def load(self) -> Any:
-        """None if there is none that can be read. A power cut may have spoiled it."""
+        """Return the saved state, or None if it is absent or corrupt."""
         with suppress(FileNotFoundError, ExpertGateError, zipfile.BadZipFile):
-            content = io.BytesIO(Bucket(self.place).read(self.key))
+            content = io.BytesIO(Bucket(self.location).read(self.key))
             if zipfile.ZipFile(content).testzip() is None:
                 content.seek(0)
                 return torch.load(content, map_location="cpu", weights_only=True)
         return None
 
     def save(self, state: Any) -> None:
+        """Write the state."""
         torch.save(state, content := io.BytesIO())
-        Bucket(self.place).write(self.key, content.getvalue())
+        Bucket(self.location).write(self.key, content.getvalue())
 
-    def offer(self, state: Any) -> None:
-        """Save it, if a save is due."""
+    def save_if_due(self, state: Any) -> None:
+        """Write the state, unless saving would then take too much of the time."""
         if (start := time.monotonic()) >= self._due:
             self.save(state)
             self._due = time.monotonic() + WORK_PER_SAVE * (time.monotonic() - start)
 
     def discard(self) -> None:
-        """And any others that no one has come back for. What cannot go now goes next time."""
+        """Delete it, and any others that are abandoned. A failure is left for the next time."""
         with suppress(ExpertGateError, OSError):
-            bucket = Bucket(self.place)
+            bucket = Bucket(self.location)
             for key, (_, written) in bucket.walk(FOLDER).items():
                 if key == self.key or written < datetime.now(UTC) - ABANDONED:
                     bucket.delete(key)
 
 
-class Uncommitted:
+class UncommittedExpert:
     """A trained expert whose commit failed, kept so that the same command need not train again.
 
     It goes where checkpoints do or, since the store may be what failed, into the local cache.
     """
 
-    def __init__(self, store: Place, cache_digest: str, plans: Sequence[Plan]) -> None:
+    def __init__(self, store: PathOrUrl, cache_digest: str, plans: Sequence[Plan]) -> None:
         usual = Checkpoint.of(store, f"{cache_digest} trained", *plans)
-        self._places = [usual, replace(usual, place=cache_root())]
+        self._checkpoints = [usual, replace(usual, location=cache_root())]
 
     def load(self) -> tuple[int, Trained] | None:
-        """The expert, after the index of the plan that made it."""
-        for place in self._places:
-            if saved := place.load():
-                best, details, fields = json.loads(saved["account"])
+        """Return the index of the winning plan and its expert, if an earlier run left them."""
+        for checkpoint in self._checkpoints:
+            if saved := checkpoint.load():
+                best, details, fields = json.loads(saved["metadata"])
                 return best, Trained(SavedExpert(saved["weights"], details), **fields)
         return None
 
     def save(self, best: int, trained: Trained) -> None:
+        """Keep the index of the winning plan and its expert, in the first place that can be
+        written.
+        """
         fields = {name: value for name, value in vars(trained).items() if name != "expert"}
-        account = json.dumps([best, trained.expert.details, fields], default=float)
-        for place in self._places:
+        metadata = json.dumps([best, trained.expert.details, fields], default=float)
+        for checkpoint in self._checkpoints:
             with suppress(ExpertGateError, OSError):
-                return place.save({"account": account, "weights": dict(trained.expert.weights)})
+                return checkpoint.save(
+                    {"metadata": metadata, "weights": dict(trained.expert.weights)}
+                )
         return None
 
     def discard(self) -> None:
-        for place in self._places:
-            place.discard()
+        """Delete it, once the expert is committed."""
+        for checkpoint in self._checkpoints:
+            checkpoint.discard()
 
 
 def digest_of(folder: Path) -> str:
+    """Hash the contents of every file in a cache folder."""
     whole = hashlib.sha256()
     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
         with path.open("rb") as file:

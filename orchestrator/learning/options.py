@@ -1,44 +1,53 @@
-"""What a user may ask of `learn`."""
+"""The options of `learn`."""
 
 from typing import Any, Literal
 
 from pydantic import Field
 
-from orchestrator.data import ReadOptions
+from orchestrator.data.staging import ReadOptions
 from workloads.errors import ExpertGateError
+from workloads.spelling import command, option
 
 
 class LearnOptions(ReadOptions):
+    """What a user may ask of `learn`, beside how to read the data."""
+
     depth: int | None = Field(None, ge=0)
-    """Blocks that the expert owns; by default, chosen on validation data."""
+    """How many of the backbone's last blocks to tune. By default, validation decides."""
     parent: str | None = None
-    """The task to start from; by default, the most related."""
+    """The task whose expert to start from. By default, the most related."""
     transfer: Literal["auto", "lwf", "finetune"] = "auto"
     """By default, LwF above the store's relatedness threshold and fine-tuning below it."""
     tune: int = Field(1, ge=1)
-    """How many plans to try; the first is the default one."""
+    """How many plans to try with Ray Tune, counting the default one."""
     workers: int = Field(1, ge=1)
-    """That extract features and train, side by side."""
+    """How many workers extract features and train."""
     gpu: bool | None = None
-    """Whether each has a GPU; by default, if the cluster has any."""
+    """Whether each worker has a GPU. By default it does if the cluster has any."""
     replace: bool = False
-    """Whether a task may take the place of one that has its name."""
+    """Whether a task may replace one that has its name."""
     skip_unreadable: bool = False
+    """Whether to learn without the samples that cannot be read."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """The workload's own."""
+    """The workload's own options."""
 
     def check(self, tasks: set[str]) -> None:
-        """`tasks` are those that could be the parent."""
+        """Raise if the options conflict with each other, or with the possible parents."""
         if self.parent is not None and self.parent not in tasks:
             raise ExpertGateError(
                 f"The store has no other task named {self.parent!r} to be the parent. "
-                "`expertgate tasks` lists those that it has."
+                f"{command('tasks')} lists those that it has.",
+                "task_not_found",
             )
         if self.depth == 0 and self.tune > 1:
             raise ExpertGateError(
-                "At depth 0 there is nothing for --tune to vary. Leave out one of the two."
+                f"At depth 0 there is nothing for {option('tune')} to vary. "
+                "Leave out one of the two.",
+                "invalid_option",
             )
         if self.transfer == "lwf" and not tasks:
             raise ExpertGateError(
-                "LwF needs a parent, and the store has no other task. Leave out --transfer."
+                "LwF needs a parent, and the store has no other task. "
+                f"Leave out {option('transfer')}.",
+                "invalid_option",
             )

@@ -1,1 +1,1 @@
-"""Starts a private local Ray, or joins a cluster."""
+"""Starts a private Ray or joins a cluster, and runs work on its nodes."""

@@ -1,13 +1,15 @@
-"""What can be told of a network address without Ray."""
+"""Checks network addresses, without importing Ray."""
 
 import ipaddress
 import socket
 from urllib.parse import urlsplit
 
 from workloads.errors import ExpertGateError, first_line
+from workloads.spelling import option
 
 
 def is_loopback(host: str) -> bool:
+    """Whether a host is this machine, by its loopback address or name."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -15,7 +17,7 @@ def is_loopback(host: str) -> bool:
 
 
 def reachable_host(address: str) -> str:
-    """Ray retries a dead address for minutes, so knock first."""
+    """Return the host of HOST:PORT after a test connection. Ray retries a dead one for minutes."""
     if "://" in address:
         raise unreachable(address, "that is the address of a dashboard or a client server")
     try:
@@ -29,11 +31,14 @@ def reachable_host(address: str) -> str:
 
 
 def unreachable(address: str, cause: str) -> ExpertGateError:
+    """Make the error for a cluster that cannot be joined."""
     return ExpertGateError(
         f"Cannot join the Ray cluster at {address} ({cause}). Give the head's HOST:PORT with "
-        "--address, or leave out --address and RAY_ADDRESS to use a private local Ray."
+        f"{option('address')}, or leave out that and RAY_ADDRESS to use a private local Ray.",
+        "cluster_error",
     )
 
 
 def family(host: str) -> socket.AddressFamily:
+    """Return the socket family of a host: IPv6 or IPv4."""
     return socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -1,18 +1,20 @@
-"""This process's connection to Ray."""
+"""Connects this process to Ray."""
 
 import logging
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from unittest import mock
 
 import ray
 
 from orchestrator.progress import Progress, begin, silent
+from orchestrator.runtime import internals
 from orchestrator.runtime.addresses import is_loopback, reachable_host, unreachable
-from orchestrator.runtime.private import private_ray
+from orchestrator.runtime.launcher import private_ray
 from workloads.errors import first_line
+
+log = logging.getLogger(__name__)
 
 LOGGERS = ("ray", "ray.serve", "ray.data", "ray.train", "ray.tune")
 WORKER_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}  # Train's default is 2
@@ -32,8 +34,8 @@ def connected(address: str | None, progress: Progress = silent) -> Iterator[None
         if address is None or address == "local":
             address = stack.enter_context(private_ray()).address
         if address != "auto" and is_loopback(reachable_host(address)):
-            _stay_on_loopback(stack)
-        stack.enter_context(hushed())
+            stack.enter_context(internals.on_loopback())
+        stack.enter_context(silenced_logs())
         on_terminate = signal.getsignal(signal.SIGTERM)
         stack.callback(ray.shutdown)
         try:
@@ -45,31 +47,23 @@ def connected(address: str | None, progress: Progress = silent) -> Iterator[None
             )
         except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
             raise unreachable(address, first_line(error)) from None
+        log.info("Connected to Ray at %s, with %s", address, ray.cluster_resources())
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)  # Ray's handler dumps the stack and aborts
         yield
 
 
-def _stay_on_loopback(stack: ExitStack) -> None:
-    """Ray rewrites a loopback address to the outward one, where a private cluster does not listen.
-
-    Its environment variable for this is read on import, which may have happened already.
-    """
-    stack.enter_context(mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
-
-
 @contextmanager
-def hushed() -> Iterator[None]:
-    """Filters, since Ray's libraries set their own loggers' levels as they go."""
+def silenced_logs() -> Iterator[None]:
+    """Silence Ray's own logging for a block. It uses filters, as Ray resets its loggers' levels."""
 
-    def nothing(record: logging.LogRecord) -> bool:  # a new one each time, so that blocks can nest
+    def drop(record: logging.LogRecord) -> bool:  # a new one each time, so that blocks can nest
         return False
 
     with ExitStack() as stack:
-        # Notices from the raylet are printed to standard output whatever `log_to_driver` says.
-        stack.enter_context(mock.patch.object(ray._private.worker, "_worker_logs_enabled", False))
+        stack.enter_context(internals.without_raylet_notices())
         for logger in map(logging.getLogger, LOGGERS):
-            for muted in (logger, *logger.handlers):
-                muted.addFilter(nothing)
-                stack.callback(muted.removeFilter, nothing)
+            for target in (logger, *logger.handlers):
+                target.addFilter(drop)
+                stack.callback(target.removeFilter, drop)
         yield

@@ -1,4 +1,4 @@
-"""This machine's copy of the code, which a job takes to the cluster."""
+"""Identifies and packages this machine's copy of the code."""
 
 import hashlib
 import shutil
@@ -11,7 +11,7 @@ PACKAGES = ("orchestrator", "workloads")
 
 @cache
 def code_digest() -> str:
-    """Tells one version of the code from another, wherever each is installed."""
+    """Return a digest of the source, which is the same wherever that version is installed."""
     digest = hashlib.sha256()
     for package in PACKAGES:
         for path in sorted(Path(str(resources.files(package))).rglob("*.py")):
@@ -20,7 +20,9 @@ def code_digest() -> str:
 
 
 def copy_code(folder: Path) -> Path:
-    """Copy it into a folder, with the entry points, so that a node needs only the dependencies."""
+    """Copy the packages and their entry points into a folder, so that a node needs only
+    dependencies.
+    """
     for package in PACKAGES:
         litter = shutil.ignore_patterns("__pycache__")
         shutil.copytree(str(resources.files(package)), folder / package, ignore=litter)

@@ -6,15 +6,16 @@ import ray
 from ray import serve
 from ray.serve.config import BackpressureConfig, DeploymentActorConfig
 
-from orchestrator.runtime.nodes import attainable
-from orchestrator.serving.direct import Address
-from orchestrator.serving.guards import api_key
-from orchestrator.serving.limits import AT_ONCE, RETRY_SECONDS
-from orchestrator.serving.metrics import Board
-from orchestrator.serving.replica import BOARD, Replica
+from orchestrator.data.shared_storage import check_shared
+from orchestrator.runtime.nodes import max_cluster
+from orchestrator.runtime.relay import Relay
+from orchestrator.serving.http.auth import api_key
+from orchestrator.serving.http.limits import AT_ONCE, RETRY_SECONDS
+from orchestrator.serving.http.listener import Address
+from orchestrator.serving.metrics import MetricsActor
+from orchestrator.serving.replica import METRICS_ACTOR, Replica
 from orchestrator.serving.settings import ServeSettings
-from orchestrator.serving.sizing import size
-from orchestrator.sharing import check_shared
+from orchestrator.serving.sizing import plan_replicas
 from orchestrator.store.store import Store
 from workloads.batching import BATCH_SIZE
 
@@ -22,15 +23,18 @@ SCALE_UP_SECONDS = 5
 
 
 def build(settings: ServeSettings) -> serve.Application:
-    """The builder that a Serve config file names. The key comes from the builder's environment."""
-    return application(settings, None)
+    """Build the application for a Serve config file. The API key comes from the environment."""
+    return application(settings)
 
 
-def application(settings: ServeSettings, direct: Address | None) -> serve.Application:
+def application(
+    settings: ServeSettings, address: Address | None = None, relay: Relay | None = None
+) -> serve.Application:
+    """Build the application. Given an address, its one replica listens there itself."""
     (store := Store(settings.store)).snapshot(settings.at)
     check_shared(store)
-    most, gpus, per_node = size(settings, attainable())
-    board: Any = ray.remote(Board)
+    max_replicas, gpus, per_node = plan_replicas(settings, max_cluster())
+    metrics: Any = ray.remote(MetricsActor)
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="ensemble",
@@ -38,7 +42,7 @@ def application(settings: ServeSettings, direct: Address | None) -> serve.Applic
         ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
         autoscaling_config={
             "min_replicas": settings.replicas,
-            "max_replicas": most,
+            "max_replicas": max_replicas,
             "target_ongoing_requests": BATCH_SIZE // 2,
             "upscale_delay_s": SCALE_UP_SECONDS,
         },
@@ -49,9 +53,11 @@ def application(settings: ServeSettings, direct: Address | None) -> serve.Applic
         backpressure_config=BackpressureConfig(status_code=503, retry_after_s=RETRY_SECONDS),
         max_constructor_retry_count=2,
         deployment_actors=[
-            DeploymentActorConfig(name=BOARD, actor_class=board, actor_options={"num_cpus": 0})
+            DeploymentActorConfig(
+                name=METRICS_ACTOR, actor_class=metrics, actor_options={"num_cpus": 0}
+            )
         ],
         logging_config={"enable_access_log": False},
     )
-    bound: serve.Application = deployment.bind(settings, api_key(), per_node, direct)
+    bound: serve.Application = deployment.bind(settings, api_key(), per_node, address, relay)
     return bound

@@ -1,4 +1,4 @@
-"""Calls to a server that this process started."""
+"""An HTTP client for a server that this process started."""
 
 import time
 from collections.abc import Iterator
@@ -6,13 +6,14 @@ from contextlib import suppress
 
 import requests
 
-from orchestrator.serving.guards import api_key
+from orchestrator.serving.http.auth import api_key
 from workloads.base import Json
 
 WATCH_SECONDS = 2
 
 
 def session() -> requests.Session:
+    """Make a session that sends the API key, and ignores any proxy."""
     client = requests.Session()
     client.trust_env = False  # a proxy could not reach our loopback, and must not see the key
     if key := api_key():
@@ -21,7 +22,7 @@ def session() -> requests.Session:
 
 
 def watch(url: str) -> Iterator[Json]:
-    """The server's health, each time that it changes."""
+    """Poll the server for ever, and yield its health each time that it changes."""
     last: Json = {"version": -1}
     with session() as client:
         while True:

@@ -3,17 +3,17 @@
 import time
 
 from orchestrator.store.files import DamageError
-from orchestrator.store.places import Listed
+from orchestrator.store.locations import FileInfo
 from orchestrator.store.records import Snapshot
 from orchestrator.store.store import Store, file_key
 from workloads.errors import ExpertGateError
 
 IDLE_PER_CHECK = 100
-"""It rests for this many times as long as the last check took."""
+"""The pause between checks, as a multiple of the time that the last one took."""
 
 
 class DamageMonitor:
-    """Files never change, so it reads only those whose listing has, or that failed a read."""
+    """Verifies a served file when its size or time changes, or when a read of it has failed."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -24,7 +24,7 @@ class DamageMonitor:
         """A message for each damaged file that the served version needs, by its key."""
 
     def report(self, error: ExpertGateError) -> None:
-        """Take note of why an input could not be answered. Thread-safe."""
+        """Record an error from a request, if it is about a damaged file. Thread-safe."""
         if isinstance(error, DamageError) and error.key not in self.faults:
             self._suspects.add(error.key)
             self.faults = {error.key: str(error)} | self.faults
@@ -46,5 +46,5 @@ class DamageMonitor:
         self._listed, self.faults = listed, faults
         self._due = start + IDLE_PER_CHECK * (time.monotonic() - start)
 
-    def _is_suspect(self, key: str, now: Listed | None) -> bool:
+    def _is_suspect(self, key: str, now: FileInfo | None) -> bool:
         return key in self._suspects or now is None or now != self._listed.get(key, now)

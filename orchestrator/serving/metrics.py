@@ -1,9 +1,7 @@
-"""Prometheus metrics. A scrape reaches any one replica, so all of them post to one board."""
+"""Prometheus metrics. A scrape may reach any replica, so all of them report to one actor."""
 
-import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,15 +15,17 @@ from prometheus_client import (
     generate_latest,
 )
 
+from orchestrator.progress import Recorder
+
 RECENT_INPUTS = 1000
-SILENT_SECONDS = 15
-"""After which a replica is taken to be gone."""
+REPLICA_TIMEOUT_SECONDS = 15
+"""A replica that has not reported for this long is dropped from the gauges."""
 
 _Seconds = partial(Histogram, buckets=(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60))
 _Sizes = partial(Histogram, buckets=(1, 2, 4, 8, 16, 32))
 
-TOTALS: dict[str, tuple[Any, str, list[str]]] = {
-    "requests": (Counter, "HTTP requests, but for health checks.", ["route", "status"]),
+CUMULATIVE: dict[str, tuple[Any, str, list[str]]] = {
+    "requests": (Counter, "HTTP requests, except health checks.", ["route", "status"]),
     "request_seconds": (_Seconds, "From a request's arrival at a replica to its reply.", ["route"]),
     "inputs": (Counter, "Inputs that were known, unknown or unreadable.", ["outcome"]),
     "routes": (Counter, "Inputs that each task's expert answered.", ["task"]),
@@ -35,7 +35,7 @@ TOTALS: dict[str, tuple[Any, str, list[str]]] = {
     "expert_cache_misses": (Counter, "Experts that a batch had to wait for.", []),
     "expert_load_seconds": (_Seconds, "Loads of an expert from the store.", []),
 }
-STATES = {
+GAUGES = {
     "version": "The version of the store that a replica serves.",
     "stale": "1 if the store has a later version that the replica cannot serve.",
     "damaged_files": "Files of the version that a replica serves which it has found damaged.",
@@ -44,43 +44,42 @@ STATES = {
 
 
 class Event(NamedTuple):
+    """One value of one metric."""
+
     metric: str
     amount: float
     labels: dict[str, str]
 
 
-class Tally:
-    """What has happened in a replica since it last posted. Thread-safe."""
+class MetricsBuffer(Recorder):
+    """Buffers a replica's events until it next reports. Thread-safe."""
 
     def __init__(self) -> None:
         self._events: deque[Event] = deque(maxlen=100_000)
 
-    def note(self, metric: str, amount: float = 1, **labels: str) -> None:
+    def record(self, metric: str, amount: float = 1, **labels: str) -> None:
+        """Buffer one value of a metric."""
         self._events.append(Event(metric, amount, labels))
 
-    @contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.note("stage_seconds", time.perf_counter() - start, stage=stage)
-
     def drain(self) -> list[Event]:
-        """For one thread at a time."""
+        """Remove and return the buffered events. Call it from one thread at a time."""
         return [self._events.popleft() for _ in range(len(self._events))]
 
 
-class Board:
-    """The totals over all replicas, past and present."""
+class MetricsActor:
+    """Aggregates the metrics of all replicas, past and present."""
 
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         ours: dict[str, Any] = {"namespace": "expertgate", "registry": self._registry}
-        self._totals = {name: kind(name, *rest, **ours) for name, (kind, *rest) in TOTALS.items()}
-        self._gauges = {
-            name: Gauge(name, text, ["replica"], **ours) for name, text in STATES.items()
+        self._totals = {
+            name: kind(name, *rest, **ours) for name, (kind, *rest) in CUMULATIVE.items()
         }
-        self._states: TTLCache[str, Mapping[str, int]] = TTLCache(10_000, SILENT_SECONDS)
+        self._gauges = {
+            name: Gauge(name, text, ["replica"], **ours) for name, text in GAUGES.items()
+        }
+        self._states: TTLCache[str, Mapping[str, int]] = TTLCache(10_000, REPLICA_TIMEOUT_SECONDS)
         self._version: int | None = None
         self._unknown: deque[bool] = deque(maxlen=RECENT_INPUTS)
         text = f"The share of the last {RECENT_INPUTS} readable inputs that were unknown."
@@ -88,7 +87,8 @@ class Board:
             lambda: sum(self._unknown) / max(1, len(self._unknown))
         )
 
-    def post(self, replica: str, state: Mapping[str, int], events: Iterable[Event]) -> None:
+    def update(self, replica: str, state: Mapping[str, int], events: Iterable[Event]) -> None:
+        """Take a replica's gauges, and its events since it last reported."""
         self._states[replica] = state
         self._version = max(self._version or 0, state["version"])
         for name, amount, labels in events:
@@ -98,10 +98,11 @@ class Board:
                 self._unknown.append(labels["outcome"] == "unknown")
 
     def version(self) -> int | None:
-        """The latest that any replica has served."""
+        """Return the latest version that any replica has served."""
         return self._version
 
     def render(self) -> bytes:
+        """Return all metrics in Prometheus's text format."""
         for name, gauge in self._gauges.items():
             gauge.clear()
             for replica, state in self._states.items():

@@ -1,8 +1,9 @@
 """Runs the application on the connected cluster for the length of a block."""
 
+import logging
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import ray
@@ -11,12 +12,16 @@ from ray.serve.exceptions import RayServeException
 
 from orchestrator.gating.actors import NAMESPACE
 from orchestrator.runtime.addresses import family
-from orchestrator.runtime.nodes import attainable
+from orchestrator.runtime.nodes import max_cluster
+from orchestrator.runtime.relay import Relay
 from orchestrator.serving.app import application
-from orchestrator.serving.guards import api_key, check_exposure
+from orchestrator.serving.http.auth import api_key, check_exposure
 from orchestrator.serving.settings import ServeSettings
-from orchestrator.serving.sizing import size
+from orchestrator.serving.sizing import plan_replicas
 from workloads.errors import ExpertGateError, first_line
+from workloads.spelling import option
+
+log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 5
 
@@ -43,20 +48,23 @@ def claimed_port(host: str, port: int) -> Iterator[int]:
         except OSError as error:
             raise ExpertGateError(
                 f"Cannot listen on {host}:{port} ({first_line(error)}). "
-                "Choose another --port or --host."
+                f"Choose another {option('port')} or {option('host')}.",
+                "conflict",
             ) from None
         yield holder.getsockname()[1]
 
 
 @contextmanager
 def claimed_cluster() -> Iterator[None]:
-    """Serve has one address for each cluster, and one application at each route.
+    """Reserve the cluster's Serve instance for a block, or refuse if it is in use.
 
-    Its status shows a server only once that is up, so a named actor marks one that is starting.
+    Serve has one HTTP address for each cluster. Its status shows a server only once that is up, so
+    a named actor marks one that is starting.
     """
     in_use = ExpertGateError(
         "Ray Serve is already running on this cluster, at an address of its own. "
-        "Stop it with `serve shutdown`, or add the ensemble to its config file."
+        "Stop it with `serve shutdown`, or add the ensemble to its config file.",
+        "conflict",
     )
 
     class Claim:
@@ -77,9 +85,10 @@ def claimed_cluster() -> Iterator[None]:
 
 @contextmanager
 def running(settings: ServeSettings, host: str, port: int) -> Iterator[str]:
-    """Gives the server's URL once it answers."""
-    alone = len(nodes := attainable()) == 1 and size(settings, nodes).most == 1
-    ensemble = application(settings, (host, port) if alone else None)
+    """Deploy the application for a block, and provide its URL once it answers."""
+    alone = len(nodes := max_cluster()) == 1 and plan_replicas(settings, nodes).max_replicas == 1
+    relay = Relay() if log.isEnabledFor(logging.INFO) else None
+    ensemble = application(settings, (host, port) if alone else None, relay)
     # Replicas time their own requests. This is for those that no replica takes.
     http = {"host": host, "port": port, "request_timeout_s": settings.timeout + GRACE_SECONDS}
     try:
@@ -88,7 +97,10 @@ def running(settings: ServeSettings, host: str, port: int) -> Iterator[str]:
             serve.run(ensemble, name="ensemble")
         except (RayServeException, RuntimeError) as error:
             cause = str(error).strip().splitlines()[-1]
-            raise ExpertGateError(f"Ray Serve could not start the ensemble: {cause}") from error
-        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            raise ExpertGateError(
+                f"Ray Serve could not start the ensemble: {cause}", "cluster_error"
+            ) from error
+        with relay.receiving() if relay else nullcontext():
+            yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     finally:
         serve.shutdown()

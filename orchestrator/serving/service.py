@@ -1,4 +1,4 @@
-"""What every wire format has in common: from a request's inputs to their records."""
+"""Turns a request's uploads into records, whatever its wire format."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -8,98 +8,107 @@ from typing import NamedTuple
 from fastapi import HTTPException, Request
 from pydantic import Field
 
-from orchestrator.gating.routing import Candidates, candidates
-from orchestrator.prediction import Predictor
-from orchestrator.serving.engine import Engine
-from orchestrator.serving.limits import Capacity, check_inputs, metered
-from orchestrator.serving.live import Live
-from orchestrator.serving.metrics import Tally
-from workloads.base import Json
+from orchestrator.gating.routes import Candidates, as_candidates
+from orchestrator.inference.predictor import Predictor, error_record
+from orchestrator.progress import Recorder
+from orchestrator.schemas import PredictionRecord
+from orchestrator.serving.batcher import Batcher, Decoder
+from orchestrator.serving.http.limits import Capacity, check_inputs, metered
+from orchestrator.serving.watcher import VersionWatcher
 from workloads.errors import ExpertGateError
 from workloads.settings import Names, Settings
 
 
-class Options(Settings):
+class PredictOptions(Settings):
+    """The options of one request."""
+
     task: Names = Field((), description="Route among these tasks only. It may be repeated.")
     reject: bool = Field(True, description="Call an input unknown if no gate recognises it.")
 
 
-class Order(NamedTuple):
-    inputs: Sequence[tuple[str, bytes]]
-    """Each with its name."""
-    options: Options
+class ParsedRequest(NamedTuple):
+    """A request, once its wire format has been read."""
+
+    uploads: Sequence[tuple[str, bytes]]
+    """Each upload's name and content."""
+    options: PredictOptions
 
 
 @dataclass(frozen=True)
 class Service:
-    live: Live
-    engine: Engine
-    tally: Tally
+    """What the HTTP routes of one replica call."""
+
+    watcher: VersionWatcher
+    decoder: Decoder
+    batcher: Batcher
+    recorder: Recorder
     timeout: float
     capacity: Capacity = field(default_factory=Capacity)
 
     async def answer(
         self,
         request: Request,
-        read: Callable[[Request], Awaitable[Order]],
-        predictor: Predictor | None = None,
-    ) -> list[Json]:
-        """A record for each input that `read` finds in the request, all from one version."""
-        predictor = predictor or self.live.predictor
+        parse: Callable[[Request], Awaitable[ParsedRequest]],
+        predictor: Predictor,
+    ) -> list[PredictionRecord]:
+        """Return a record for each upload that `parse` finds, within the limits and the timeout.
+
+        If no upload is answered and the server is at fault for any, that error is raised instead.
+        """
         try:
-            with self.capacity.share() as claim:
-                claim("requests", 1)
+            with self.capacity.reservation() as reserve:
+                reserve("requests", 1)
                 async with asyncio.timeout(self.timeout):
-                    inputs, options = await read(metered(request, claim))
-                    check_inputs(len(inputs))
-                    claim("inputs", len(inputs))
-                    among, reject = _candidates(predictor, options.task), options.reject
-                    outcomes = await asyncio.gather(
-                        *(self._record(predictor, content, among, reject) for _, content in inputs)
+                    uploads, options = await parse(metered(request, reserve))
+                    check_inputs(len(uploads))
+                    reserve("inputs", len(uploads))
+                    candidates, reject = _candidates(predictor, options.task), options.reject
+                    results = await asyncio.gather(
+                        *(self._record(predictor, body, candidates, reject) for _, body in uploads)
                     )
         except TimeoutError:
             raise HTTPException(
                 504, f"The request took more than {self.timeout:g} s. Send less, or try again."
             ) from None
-        if isinstance(outcomes[0], Exception) and all(isinstance(o, Exception) for o in outcomes):
-            raise outcomes[0]
-        records = [{"error": str(own)} if isinstance(own, Exception) else own for own in outcomes]
+        faults = [result for result in results if isinstance(result, Exception)]
+        records = [error_record(each) if isinstance(each, Exception) else each for each in results]
+        if faults and all("error" in record for record in records):
+            raise faults[0]
         version = predictor.snapshot.version.number
         return [
             {"input": name, **record, "version": version}
-            for (name, _), record in zip(inputs, records, strict=True)
+            for (name, _), record in zip(uploads, records, strict=True)
         ]
 
     async def _record(
-        self, predictor: Predictor, content: bytes, among: Candidates, reject: bool
-    ) -> Json | ExpertGateError:
-        """Gives an error if the server is at fault, and a record with one if the input is."""
+        self, predictor: Predictor, content: bytes, candidates: Candidates, reject: bool
+    ) -> PredictionRecord | ExpertGateError:
+        """Return an error if the server is at fault, and a record with one if the upload is."""
         try:
-            prepared = await self.engine.prepare(content)
+            prepared = await self.decoder.decode(content)
         except ExpertGateError as error:
-            self.tally.note("inputs", outcome="unreadable")
-            return {"error": str(error)}
-        decision = None
+            self.recorder.record("inputs", outcome="unreadable")
+            return error_record(error)
+        prediction = None
         if predictor.snapshot.tasks:
             try:
-                decision = await self.engine.decide(predictor, prepared, among)
+                prediction = await self.batcher.predict(predictor, prepared, candidates)
             except ExpertGateError as error:
-                self.live.damage.report(error)
+                self.watcher.damage.report(error)
                 return error
-        # The gates' verdict counts, whether or not the caller wants to hear it.
-        self.tally.note("inputs", outcome="known" if decision and decision.known else "unknown")
-        if (record := predictor.record(decision, reject)).get("known"):
-            self.tally.note("routes", task=record["task"])
+        # The metric counts unknown inputs even for callers who have turned rejection off.
+        known = prediction is not None and prediction.known
+        self.recorder.record("inputs", outcome="known" if known else "unknown")
+        if task := (record := predictor.to_record(prediction, reject)).get("task"):
+            self.recorder.record("routes", task=task)
         return record
 
 
 def _candidates(predictor: Predictor, named: Sequence[str]) -> Candidates:
     for task in named:
         if task not in predictor.snapshot.tasks:
-            raise HTTPException(
-                404, f"The ensemble has no task named {task!r}. GET /tasks lists those that it has."
+            raise ExpertGateError(
+                f"The ensemble has no task named {task!r}. GET /tasks lists those that it has.",
+                "task_not_found",
             )
-    try:
-        return candidates(named)
-    except ExpertGateError as error:
-        raise HTTPException(400, str(error)) from None
+    return as_candidates(named)

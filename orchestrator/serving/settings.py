@@ -1,4 +1,4 @@
-"""What a user may ask of a server, by command or in a Serve config file."""
+"""The server's options."""
 
 from pydantic import Field
 
@@ -9,6 +9,8 @@ TIMEOUT = 60.0
 
 
 class ServeSettings(Settings):
+    """What a user may ask of a server, by command or in a Serve config file."""
+
     store: str
     at: int | None = Field(None, ge=0)
     """The version to stay at; by default, the server follows the latest."""
@@ -20,6 +22,6 @@ class ServeSettings(Settings):
     gpus: float | None = Field(None, ge=0, le=1)
     """Each replica's share of a GPU; by default a quarter, if the cluster has any."""
     cache_mb: int = Field(CACHE_MB, ge=1)
-    """Each replica's memory for experts."""
+    """Each replica's memory for experts, in MiB."""
     timeout: float = Field(TIMEOUT, gt=0)
     """Seconds for a request, its upload included."""

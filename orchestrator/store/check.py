@@ -1,11 +1,12 @@
 """Reads all that a store needs, and compares it with its checksums."""
 
-from orchestrator.store.files import DamageError, ahead
+from orchestrator.store.files import DamageError, prefetch
 from orchestrator.store.store import Store
 from workloads.base import Json
 
 
 def check(store: Store) -> Json:
+    """Verify the log and every file that `gc` has not deleted. Returns the JSON of `check`."""
     faults: list[Json] = []
     try:
         store.snapshot()
@@ -28,5 +29,5 @@ def check(store: Store) -> Json:
             return found | {"task": owners[name], "current": name in current}
         return None
 
-    faults += filter(None, ahead(inspect, owners))
+    faults += filter(None, prefetch(inspect, owners))
     return {"version": latest.version.number, "files": len(owners), "faults": faults}

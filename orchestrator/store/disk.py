@@ -6,41 +6,47 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from orchestrator.store.places import Listed
+from orchestrator.store.locations import FileInfo
 from workloads.errors import ExpertGateError
 
 
 class Disk:
+    """A store's files in a local or mounted folder. It has the same methods as `Bucket`."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
     def read(self, key: str) -> bytes:
+        """Return a file's content, or raise FileNotFoundError."""
         return (self.root / key).read_bytes()
 
     def list(self, folder: str) -> list[str]:
+        """Return the names of the files and folders directly inside a folder."""
         return [path.name for path in (self.root / folder).glob("*")]
 
-    def walk(self) -> dict[str, Listed]:
-        """Every file in its folders."""
+    def walk(self) -> dict[str, FileInfo]:
+        """Return the size and time of every file in the store's folders, by key."""
         found = {}
         for path in self.root.glob("*/*"):
             with suppress(FileNotFoundError):  # a draft goes as soon as it is whole
                 status = path.stat()
                 written = datetime.fromtimestamp(status.st_mtime, UTC)
-                found[str(path.relative_to(self.root))] = Listed(status.st_size, written)
+                found[str(path.relative_to(self.root))] = FileInfo(status.st_size, written)
         return found
 
     def create(self, key: str, content: bytes) -> bool:
-        """Make a file appear whole and durable, unless it exists. Says whether it was made."""
+        """Write a file atomically and durably unless it exists. Returns whether it was written."""
         try:
             return _create(self.root / key, content)
         except OSError as error:
             raise ExpertGateError(
                 f"The store at {self.root} cannot be written ({error.strerror}). "
-                "Check its permissions and its free space."
+                "Check its permissions and its free space.",
+                "storage_error",
             ) from None
 
     def delete(self, key: str) -> None:
+        """Delete a file, if it exists."""
         (self.root / key).unlink(missing_ok=True)
 
 

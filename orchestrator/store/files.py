@@ -1,4 +1,4 @@
-"""What the log and the store's other files have in common, on a disk or in a bucket."""
+"""Access to a store's files, on a disk or in a bucket."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from orchestrator.store.bucket import Bucket
 from orchestrator.store.disk import Disk
-from orchestrator.store.places import Location, resolve
+from orchestrator.store.locations import Location, resolve
 from workloads.batching import batched
 from workloads.errors import ExpertGateError
 
@@ -19,21 +19,25 @@ Files = Disk | Bucket
 
 
 class DamageError(ExpertGateError):
-    def __init__(self, root: object, key: str, fault: str) -> None:
-        super().__init__(root, key, fault)  # all of them, so that it can be pickled
-        self.key, self.fault = key, fault
+    """A file of the store is missing, or does not match its checksum."""
 
-    def __str__(self) -> str:
-        return "The store's file {}/{} {}. Restore it from a copy.".format(*self.args)
+    def __init__(self, root: object, key: str, fault: str) -> None:
+        message = f"The store's file {root}/{key} {fault}. Restore it from a copy."
+        super().__init__(message, "damaged_file")
+        self.root, self.key, self.fault = root, key, fault
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return DamageError, (self.root, self.key, self.fault)
 
 
 def files_at(location: Location) -> Files:
+    """Open the backend for a location."""
     root = resolve(location)
     return Disk(root) if isinstance(root, Path) else Bucket(root)
 
 
-def ahead(read: Callable[[str], T], keys: Iterable[str]) -> Iterator[T]:
-    """A few at once, since a bucket is far away."""
+def prefetch(read: Callable[[str], T], keys: Iterable[str]) -> Iterator[T]:
+    """Yield `read(key)` for each key in order, several at once to hide a bucket's latency."""
     with ThreadPoolExecutor(READERS) as pool:
         for batch in batched(keys, 4 * READERS):
             yield from pool.map(read, batch)

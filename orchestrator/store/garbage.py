@@ -1,7 +1,7 @@
-"""Deletes the files that no version worth keeping needs.
+"""Garbage collection: deletes the files that no version worth keeping needs.
 
-The log first says which they are. A commit or a rollback that comes later sees that, and one that
-came earlier changes the plan, so no lock is needed and nothing rests on a clock for its safety.
+A log entry lists the files before they are deleted. A later commit or rollback sees that entry, and
+an earlier one changes the plan, so safety depends on neither a lock nor a clock.
 """
 
 import re
@@ -13,6 +13,7 @@ from orchestrator.store.records import FILE_NAME, Change, Snapshot
 from orchestrator.store.store import Store, file_key
 from workloads.base import Json
 from workloads.errors import ExpertGateError
+from workloads.spelling import command
 
 IN_PROGRESS = timedelta(days=1)
 """A file that no entry names may be a running command's, until it is this old."""
@@ -21,9 +22,12 @@ UNFINISHED = re.compile(r"(files|log)/\.[0-9a-f]{32}\.draft|checkpoints/[0-9a-f]
 
 
 def collect(store: Store, keep: int, confirm: Callable[[Json], bool]) -> Json:
-    """`confirm` is shown the plan, and shown it again if the store has changed meanwhile."""
+    """Delete what the last `keep` versions do not need, if `confirm` accepts the plan.
+
+    If the store changes meanwhile, `confirm` is called again with the new plan.
+    """
     if keep < 1:
-        raise ExpertGateError(f"keep is {keep}. Give 1 or more.")
+        raise ExpertGateError(f"keep is {keep}. Give 1 or more.", "invalid_option")
     while True:
         latest = store.snapshot()
         plan = _plan(store, latest, keep)
@@ -47,18 +51,18 @@ def _plan(store: Store, latest: Snapshot, keep: int) -> Json:
     for number in sorted({*range(last + 1)} - log.lost)[-keep:]:
         needed.update(*(task.files for task in store.snapshot(number).tasks.values()))
     owners = {name: task.name for change in changes for task in change.add for name in task.files}
-    doomed = owners.keys() - needed - log.deleted
+    garbage = owners.keys() - needed - log.deleted
 
     present, long_ago = store.files.walk(), datetime.now(UTC) - IN_PROGRESS
     ours = {key for key in present if STORED.fullmatch(key) or UNFINISHED.fullmatch(key)}
     unneeded = ours - set(map(file_key, needed))
     abandoned = {key for key in unneeded if present[key].written < long_ago}
-    keys = abandoned | set(map(file_key, doomed)) | ours & set(map(file_key, log.deleted))
+    keys = abandoned | set(map(file_key, garbage)) | ours & set(map(file_key, log.deleted))
     return {
         "files": sorted(keys),
         "bytes": sum(present[key].size for key in keys & ours),
-        "tasks": sorted({owners[name] for name in doomed}),
-        "versions": [number for number in _needing(changes, doomed) if number not in log.lost],
+        "tasks": sorted({owners[name] for name in garbage}),
+        "versions": [number for number in _needing(changes, garbage) if number not in log.lost],
         "spared": len(unneeded - keys),
     }
 
@@ -80,5 +84,6 @@ def _check_sound(store: Store) -> None:
     if fault := next((fault for fault in check(store)["faults"] if fault["current"]), None):
         raise ExpertGateError(
             f"The store's file {fault['file']} {fault['fault']}, and an older version may be the "
-            "only sound one. Nothing was deleted. Run `expertgate check`, and mend the store first."
+            f"only intact one. Nothing was deleted. Run {command('check')}, and repair the store.",
+            "damaged_file",
         )

@@ -1,27 +1,29 @@
-"""The numbered entries, each of which vouches for itself and for all before it."""
+"""The commit log: numbered entries, each with a checksum that is chained to the one before."""
 
 import hashlib
 import json
 import re
 from contextlib import suppress
 
-from orchestrator.store.files import DamageError, Files, ahead
+from orchestrator.store.files import DamageError, Files, prefetch
 from orchestrator.store.records import FORMAT, Change, Manifest, Version
 from workloads.errors import ExpertGateError
+from workloads.spelling import command, option
 
 OPENING = '{{\n  "checksum": "{}",'
 OPENING_BYTES = len(OPENING.format(64 * "0"))
 
 
 class Log:
-    """As far as it has been read. For one thread at a time."""
+    """The entries that have been read so far. It is not thread-safe."""
 
     def __init__(self, files: Files) -> None:
         self._files = files
         if (listed := last_entry(files)) is None:
             raise ExpertGateError(
-                f"There is no store at {files.root}. Name one with --store, "
-                "or make one with `expertgate learn DATA`."
+                f"There is no store at {files.root}. Name one with {option('store')}, "
+                f"or make one with {command('learn')}.",
+                "store_not_found",
             )
         self._listed = listed
         self.versions: list[Version] = []
@@ -29,26 +31,33 @@ class Log:
         """The change at index N made version N + 1."""
         self.deleted: set[str] = set()
         self.lost: set[int] = set()
-        self._take(self._read(_key(0)))
+        self._parse_entry(self._read(_key(0)))
 
     @staticmethod
     def begin(files: Files, manifest: Manifest) -> bool:
+        """Write entry 0. Returns False if another writer has done so first."""
         return _write(files, 0, "", manifest)
 
     def append(self, after: Version, change: Change) -> bool:
-        """Says whether it was the first to follow that version."""
+        """Write the entry that follows a version. Returns False if another writer has done so
+        first.
+        """
         return _write(self._files, after.number + 1, after.checksum, change)
 
     def catch_up(self, wanted: int | None = None) -> None:
-        """The log was listed once, on opening. After that, one read tells if there is more."""
+        """Read new entries, up to the version `wanted` or else to the end.
+
+        The log is listed only on opening. After that, trying to read the next entry tells if there
+        is one.
+        """
         last = min(wanted, self._listed) if wanted is not None and wanted >= 0 else self._listed
-        for entry in ahead(self._read, map(_key, range(len(self.versions), last + 1))):
-            self._take(entry)
+        for entry in prefetch(self._read, map(_key, range(len(self.versions), last + 1))):
+            self._parse_entry(entry)
         with suppress(FileNotFoundError):
             while len(self.changes) != wanted:
-                self._take(self._files.read(_key(len(self.versions))))
+                self._parse_entry(self._files.read(_key(len(self.versions))))
 
-    def _take(self, entry: bytes) -> None:
+    def _parse_entry(self, entry: bytes) -> None:
         number = len(self.versions)
         checksum = _checksum(self.versions[-1].checksum if number else "", entry[OPENING_BYTES:])
         try:
@@ -57,14 +66,14 @@ class Log:
             if fields.pop("checksum") != checksum:
                 raise ValueError("the checksum differs")
             if number:
-                self._note(Change.model_validate(fields))
+                self._add_change(Change.model_validate(fields))
             else:
                 self.manifest = Manifest.model_validate(fields)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise DamageError(self._files.root, _key(number), "is damaged") from None
         self.versions.append(Version(number, checksum))
 
-    def _note(self, change: Change) -> None:
+    def _add_change(self, change: Change) -> None:
         if change.base is not None and change.base >= len(self.versions):
             raise ValueError("it rests on itself")
         self.changes.append(change)
@@ -75,7 +84,8 @@ class Log:
         if found > FORMAT:
             raise ExpertGateError(
                 f"The store at {self._files.root} has format {found}, and this version of "
-                f"Expert Gate reads up to format {FORMAT}. Upgrade Expert Gate."
+                f"Expert Gate reads up to format {FORMAT}. Upgrade Expert Gate.",
+                "storage_error",
             )
 
     def _read(self, key: str) -> bytes:
@@ -86,6 +96,7 @@ class Log:
 
 
 def last_entry(files: Files) -> int | None:
+    """Return the number of the log's last entry, or None if there is no log."""
     names = (name for name in files.list("log") if re.fullmatch(r"\d{8}\.(json|done)", name))
     return max((int(name[:8]) for name in names), default=None)
 

@@ -1,21 +1,23 @@
-"""What the log's entries say. docs/store.md describes the format."""
+"""The contents of the log's entries. docs/store.md describes the format."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 from pydantic import AwareDatetime, Field
 
+from orchestrator.schemas import HistoryRecord, TaskRecord
 from workloads.base import Json
 from workloads.errors import ExpertGateError
 from workloads.settings import GateSettings, Settings
+from workloads.spelling import command, option
 
 FORMAT = 1
 
 FILE_NAME = "[0-9a-f]{64}-[0-9a-f]{16}"
 File = Annotated[str, Field(pattern=f"^{FILE_NAME}$")]
-"""The SHA-256 of its content, and a random part. No name is used twice, so none comes back."""
+"""A file's name: the SHA-256 of its content, and a random part so that no name is ever reused."""
 
 
 class Manifest(Settings):
@@ -30,6 +32,8 @@ class Manifest(Settings):
 
 
 class Task(Settings):
+    """One task as the log keeps it: its two files, and the account of how it was learned."""
+
     name: str
     gate: File
     expert: File
@@ -42,25 +46,26 @@ class Task(Settings):
     transfer: str
     reason: str
     notes: Sequence[str] = []
-    """What was amiss in its data."""
+    """Warnings about its data."""
     losses: dict[str, float]
     details: Json
     """The workload's own description of the expert."""
 
     @property
     def files(self) -> set[str]:
+        """The names of its gate and expert files."""
         return {self.gate, self.expert}
 
-    def describe(self) -> Json:
+    def describe(self) -> TaskRecord:
+        """Return the record that users see."""
         related, relatedness = next(iter(self.relatives.items()), (None, None))
         own = self.model_dump(exclude={"name", "gate", "expert", "relatives", "details"})
-        return (
-            {"name": self.name, "related": related, "relatedness": relatedness} | own | self.details
-        )
+        head = {"name": self.name, "related": related, "relatedness": relatedness}
+        return cast(TaskRecord, head | own | self.details)
 
 
 class Change(Settings):
-    """Every later entry: go back to `base`, take out `remove`, then put in `add`."""
+    """Every entry after the first: start from `base`, take out `remove`, then put in `add`."""
 
     time: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
     action: Literal["learn", "replace", "remove", "rollback", "gc"]
@@ -73,14 +78,23 @@ class Change(Settings):
     lose: Sequence[int] = ()
     """The versions that needed those files."""
 
-    def describe(self) -> Json:
+    def describe(self, version: int, lost: bool) -> HistoryRecord:
+        """Return the record that users see, given the version that it made."""
         names = dict.fromkeys([*self.remove, *(task.name for task in self.add)])
-        time = self.time.isoformat(timespec="seconds")
-        return {"time": time, "action": self.action, "tasks": list(names), "to": self.base}
+        return {
+            "version": version,
+            "time": self.time.isoformat(timespec="seconds"),
+            "action": self.action,
+            "tasks": list(names),
+            "to": self.base,
+            "lost": lost,
+        }
 
 
 @dataclass(frozen=True)
 class Version:
+    """Identifies one state of one store."""
+
     number: int
     checksum: str
     """Of the log up to here, so that equal checksums mean equal contents."""
@@ -94,26 +108,33 @@ class Snapshot:
     tasks: Mapping[str, Task]
 
     def task(self, name: str, hint: str = "") -> Task:
+        """Return a task, or raise an error whose message ends with the hint."""
         if name not in self.tasks:
             raise ExpertGateError(
                 f"The store has no task named {name!r}. "
-                f"`expertgate tasks` lists those that it has{hint}."
+                f"{command('tasks')} lists those that it has{hint}.",
+                "task_not_found",
             )
         return self.tasks[name]
 
     def check_free(self, name: str) -> None:
+        """Raise if a task has this name."""
         if name in self.tasks:
             raise ExpertGateError(
                 f"The store already has a task named {name!r}. "
-                "Give the new one another name with NAME=PATH, or use --replace."
+                f"Give the new one another name with NAME=PATH, or use {option('replace', True)}.",
+                "already_exists",
             )
 
     def without(self, name: str) -> "Snapshot":
+        """Return the same snapshot with one task left out."""
         return Snapshot(self.version, {key: t for key, t in self.tasks.items() if key != name})
 
     def check_not_empty(self) -> None:
+        """Raise if there are no tasks."""
         if not self.tasks:
             raise ExpertGateError(
                 f"The store has no tasks at version {self.version.number}. "
-                "Learn one with `expertgate learn DATA`."
+                f"Learn one with {command('learn')}.",
+                "task_not_found",
             )

@@ -1,6 +1,7 @@
 """Opens, reads and extends a store."""
 
 import hashlib
+import logging
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -9,53 +10,67 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
-from orchestrator.store.files import DamageError, Files, ahead, files_at
+from orchestrator.store.files import DamageError, Files, files_at, prefetch
+from orchestrator.store.locations import Location, PathOrUrl
 from orchestrator.store.log import Log, last_entry
-from orchestrator.store.places import Location, Place
 from orchestrator.store.records import Change, Manifest, Snapshot, Task
 from workloads.base import Json
 from workloads.errors import ExpertGateError
 from workloads.settings import GateSettings
+from workloads.spelling import command, option
+
+log = logging.getLogger(__name__)
 
 OWN_FOLDERS = ("files", "log", "lost+found")
-"""These may be there before the store is: ours from a creation that was cut short."""
+"""These may be in a folder that is otherwise empty, as after a creation that was cut short."""
 
 
 class Store:
-    """Files are written first and named by a log entry last, so a change is all or nothing."""
+    """An open store. A change is atomic: files are written first, and its log entry last."""
 
     def __init__(self, location: Location) -> None:
         self.files = files_at(location)
-        self.root: Place = self.files.root
+        self.root: PathOrUrl = self.files.root
         self.log = Log(self.files)
         self.manifest = self.log.manifest
         self._recent = Snapshot(self.log.versions[0], {})
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     @staticmethod
     def exists(location: Location) -> bool:
+        """Whether there is a store at this location."""
         return last_entry(files_at(location)) is not None
 
     @classmethod
     def check_vacant(cls, location: Location) -> None:
+        """Raise unless a store can be created at this location."""
         root = (files := files_at(location)).root
         if cls.exists(location):
-            raise ExpertGateError(f"There is already a store at {root}. Name another with --store.")
-        if len({name[:64] for name in files.list("files") if name[0] != "."}) > 2:
+            raise ExpertGateError(
+                f"There is already a store at {root}. Name another with {option('store')}.",
+                "already_exists",
+            )
+        checksums = {name.partition("-")[0] for name in files.list("files") if name[0] != "."}
+        # Creations that failed or raced leave a backbone or two. One task makes three files.
+        if len(checksums) > 2:
             raise ExpertGateError(
                 f"{root} holds the files of a store that has lost its log. "
-                "Restore log/ from a copy, or name another folder with --store."
+                f"Restore log/ from a copy, or name another folder with {option('store')}.",
+                "damaged_file",
             )
         others = [name for name in files.list("") if name[0] != "." and name not in OWN_FOLDERS]
         if others or (isinstance(root, Path) and root.is_file()):
             raise ExpertGateError(
-                f"{root} is in use, and is not a store. Name a new or empty folder with --store."
+                f"{root} is in use, and is not a store. "
+                f"Name a new or empty folder with {option('store')}.",
+                "already_exists",
             )
 
     @classmethod
     def create(
         cls, location: Location, workload: str, settings: Json, weights: bytes, gates: GateSettings
     ) -> Self:
+        """Create a store of no tasks. Of two that race to create one, the loser gets an error."""
         cls.check_vacant(location)
         files = files_at(location)
         manifest = Manifest(
@@ -71,10 +86,11 @@ class Store:
         return cls(location)
 
     def put(self, content: bytes) -> str:
-        """Keep a file, and give the name by which to get it."""
+        """Write a file, and return its name."""
         return _put(self.files, content)
 
     def get(self, name: str) -> bytes:
+        """Read a file and verify its checksum, or raise DamageError."""
         try:
             content = self.files.read(file_key(name))
         except FileNotFoundError:
@@ -82,7 +98,8 @@ class Store:
                 self.snapshot()
             if name in self.log.deleted:
                 raise ExpertGateError(
-                    "`gc` has deleted a file of the version in use. Use a later version."
+                    "`gc` has deleted a file of the version in use. Use a later version.",
+                    "version_not_found",
                 ) from None
             raise DamageError(self.root, file_key(name), "is missing") from None
         if not name.startswith(hashlib.sha256(content).hexdigest()):
@@ -90,43 +107,48 @@ class Store:
         return content
 
     def get_all(self, names: Iterable[str]) -> Iterator[bytes]:
-        return ahead(self.get, names)
+        """`get` each file in order, several at once."""
+        return prefetch(self.get, names)
 
     def snapshot(self, at: int | None = None) -> Snapshot:
-        """The ensemble at a version, by default the latest. Thread-safe."""
-        with self._turn:
+        """Return the ensemble at a version, by default the latest. Thread-safe."""
+        with self._lock:
             if at is None or not 0 <= at < len(self.log.versions):
                 self.log.catch_up(at)
             latest = len(self.log.changes)
             if at is not None and not 0 <= at <= latest:
                 raise ExpertGateError(
-                    f"The store has no version {at}. Give one from 0 to {latest}."
+                    f"The store has no version {at}. Give one from 0 to {latest}.",
+                    "version_not_found",
                 )
             self._recent = self._replay(latest if at is None else at)
             return self._recent
 
     def history(self) -> list[Change]:
-        """The change that made each version, from version 1."""
+        """Return the change that made each version, from version 1."""
         self.snapshot()
         return list(self.log.changes)
 
-    def check_kept(self, number: int) -> None:
-        with suppress(DamageError):  # a later entry need not be sound for this version to be
+    def check_not_collected(self, number: int) -> None:
+        """Raise unless this version exists and still has its files."""
+        with suppress(DamageError):  # a later entry need not be intact for this version to be
             self.snapshot()
         self.snapshot(number)
         if number in self.log.lost:
             raise ExpertGateError(
-                f"Version {number} was lost to `gc`. `expertgate history` shows which are left."
+                f"Version {number} was lost to `gc`. {command('history')} shows which are left.",
+                "version_not_found",
             )
 
     def commit(self, task: Task, replacing: Task | None = None) -> Snapshot:
-        """Add a task whose files have been put."""
+        """Add a task whose files have been `put`, in place of `replacing` if that is given."""
 
         def change(latest: Snapshot) -> Change:
             if task.files & self.log.deleted:
                 raise ExpertGateError(
-                    "This command stood still for so long that `gc` took it for dead, "
-                    "and deleted its files. Run it again."
+                    "This command was paused for over a day, and `gc` has deleted its "
+                    "uncommitted files. Run it again.",
+                    "conflict",
                 )
             if replacing is None or task.name not in latest.tasks:
                 latest.check_free(task.name)
@@ -134,37 +156,44 @@ class Store:
             if latest.tasks[task.name] != replacing:
                 raise ExpertGateError(
                     "Another command replaced this task in the meantime. "
-                    "Look at `expertgate history`, and run this one again if you still want to."
+                    f"Look at {command('history')}, and run this one again if you still want to.",
+                    "conflict",
                 )
             return Change(action="replace", remove=[task.name], add=[task])
 
         return self._append(change)
 
     def remove(self, name: str) -> Snapshot:
+        """Make a new version without this task."""
         return self._append(lambda latest: Change(action="remove", remove=[latest.task(name).name]))
 
     def rollback(self, number: int) -> Snapshot:
         """Make a new version that equals an old one."""
 
         def change(latest: Snapshot) -> Change:
-            self.check_kept(number)
+            self.check_not_collected(number)
             for name, task in self.snapshot(number).tasks.items():
                 if latest.tasks.get(name) != task:
                     for file in task.files:
-                        self.get(file)  # so that a sound version is not given up for a damaged one
+                        self.get(
+                            file
+                        )  # so that an intact version is not given up for a damaged one
             return Change(action="rollback", base=number)
 
         return self._append(change)
 
     def _append(self, change: Callable[[Snapshot], Change]) -> Snapshot:
-        """Of two writers, the slower tries again on what the faster left."""
+        """Commit a change to the latest version. If another writer gets there first, try again."""
         while True:
             latest = self.snapshot()
-            if self.log.append(latest.version, change(latest)):
+            if self.log.append(latest.version, entry := change(latest)):
+                log.info("Committed version %d: %s", latest.version.number + 1, entry.action)
                 return self.snapshot(latest.version.number + 1)
 
     def _replay(self, wanted: int) -> Snapshot:
-        """From the last snapshot if this one descends from it, or else from the start."""
+        """Apply the log from the last snapshot if this version descends from it, or else from the
+        start.
+        """
         number, changes = wanted, []
         while number not in (0, self._recent.version.number):
             changes.append(change := self.log.changes[number - 1])
@@ -180,6 +209,7 @@ class Store:
 
 
 def file_key(name: str) -> str:
+    """Return a file's path inside the store."""
     return f"files/{name}.safetensors"
 
 

@@ -7,10 +7,10 @@ import ray
 from ray.experimental import internal_kv
 
 from orchestrator import ExpertGateError
+from orchestrator.data.shared_storage import check_shared
 from orchestrator.gating.actors import GatePool
 from orchestrator.runtime.cluster import connected
-from orchestrator.runtime.private import private_ray
-from orchestrator.sharing import check_shared
+from orchestrator.runtime.launcher import private_ray
 from orchestrator.store.store import Store
 
 pytestmark = pytest.mark.ray

@@ -16,7 +16,7 @@ from ray.scripts.scripts import cli as ray_commands
 from ray.serve.schema import ServeDeploySchema
 
 from orchestrator.cli.app import app
-from orchestrator.cli.submit import checked
+from orchestrator.cli.submit import check_submission
 from orchestrator.serving.app import build
 from orchestrator.serving.settings import ServeSettings
 
@@ -68,7 +68,7 @@ def test_the_kuberay_manifests_describe_one_cluster_with_a_token_and_gpus():
 def test_the_jobs_command_is_one_that_could_be_submitted():
     program, *arguments = shlex.split(read("kuberay/job.yaml")["spec"]["entrypoint"])
     assert program == "expertgate"
-    assert checked(typer.Context(typer.main.get_command(app)), arguments) == {}
+    assert check_submission(typer.Context(typer.main.get_command(app)), arguments) == {}
 
 
 def test_the_services_application_takes_its_arguments():

@@ -13,7 +13,7 @@ from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
 from orchestrator.runtime.cluster import connected
-from orchestrator.runtime.private import ENVIRONMENT, private_ray
+from orchestrator.runtime.launcher import ENVIRONMENT, private_ray
 from orchestrator.serving.server import claimed_port
 from tests.support import encoded, eventually, shapes
 

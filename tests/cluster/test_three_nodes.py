@@ -15,11 +15,11 @@ import requests
 from ray.job_submission import JobSubmissionClient
 
 from orchestrator import Ensemble, ExpertGateError
+from orchestrator.data.scratch import cache_root
+from orchestrator.data.shared_storage import check_shared
 from orchestrator.gating.actors import GatePool
 from orchestrator.runtime.cluster import connected
-from orchestrator.runtime.private import private_ray
-from orchestrator.scratch import cache_root
-from orchestrator.sharing import check_shared
+from orchestrator.runtime.launcher import private_ray
 from orchestrator.store.bucket import Bucket
 from orchestrator.store.store import Store
 from tests.support import eventually, glyphs, json_lines, learn_here, run, upload

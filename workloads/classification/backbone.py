@@ -1,4 +1,4 @@
-"""The frozen network that all tasks share."""
+"""The frozen, pretrained network that all tasks share."""
 
 import copy
 from pathlib import Path
@@ -13,12 +13,19 @@ from torch import Tensor, nn
 
 from workloads.base import Weights
 from workloads.classification import pretrained
-from workloads.classification.blocks import cut, is_faithful, uncut
-from workloads.classification.features import average, centre, join, overall, standardise
+from workloads.classification.blocks import matches_model, single_block, split_blocks
+from workloads.classification.features import (
+    average_pool,
+    centre_pool,
+    concat_normalised,
+    global_pool,
+    standardise,
+)
 from workloads.classification.frozen import freeze
 from workloads.errors import ExpertGateError, first_line
 from workloads.hardware import best_device, best_dtype
 from workloads.settings import Settings
+from workloads.spelling import option
 
 
 class BackboneOptions(Settings):
@@ -27,7 +34,7 @@ class BackboneOptions(Settings):
     backbone: str = "vit_small_patch14_dinov2.lvd142m"
     """A timm name, or torchvision:NAME."""
     image_size: int = Field(224, ge=28, le=1024)
-    """Every image is squeezed into a square of this side."""
+    """Every image is resized to a square of this side, without cropping."""
     weights: Path | None = None
     """A local file to use in place of the published weights."""
     preset: Literal["default", "paper"] = "default"
@@ -41,34 +48,38 @@ class BackboneSettings(Settings):
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
     chained: bool
-    """Whether the model is cut into blocks, or is one."""
+    """Whether the model is split into blocks. If not, it is a single block."""
     prefix_tokens: int
     """Class and register tokens ahead of the patches."""
     preset: Literal["default", "paper"]
     registers_only: bool = False
-    """Whether there are such tokens, and none is a class token."""
+    """Whether there are prefix tokens, and none of them is a class token."""
 
 
 def fetch_backbone(options: BackboneOptions) -> tuple[BackboneSettings, Weights]:
+    """Load the pretrained model, split it into blocks, and return what the store keeps of it."""
     name, size = options.backbone, options.image_size
-    probe = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
+    example = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
     try:
         model = pretrained.architecture(name, size)
         with torch.no_grad():
-            model(probe)
+            model(example)
     except (AssertionError, RuntimeError, ValueError) as error:
         raise ExpertGateError(
             f"{name} does not work at {size} pixels ({first_line(error)}). "
-            "Choose another --image-size."
+            f"Choose another {option('image_size')}.",
+            "invalid_option",
         ) from None
-    _fill(model, options)
+    _load_pretrained(model, options)
 
-    blocks = cut(model)
-    chained = is_faithful(blocks, model, probe)
+    blocks = split_blocks(model)
+    chained = matches_model(blocks, model, example)
     if not chained:
-        blocks = uncut(model)
-        if not is_faithful(blocks, model, probe):
-            raise ExpertGateError(f"{name} cannot be cut into blocks. Choose another backbone.")
+        blocks = single_block(model)
+        if not matches_model(blocks, model, example):
+            raise ExpertGateError(
+                f"{name} cannot be cut into blocks. Choose another backbone.", "invalid_option"
+            )
     mean, std = pretrained.normalisation(model)
     has_class_token = isinstance(model, torchvision.models.VisionTransformer)
     settings = BackboneSettings(
@@ -89,40 +100,50 @@ def _has_registers_only(model: nn.Module) -> bool:
     return "reg_token" in names and "cls_token" not in names
 
 
-def _fill(model: nn.Module, options: BackboneOptions) -> None:
+def _load_pretrained(model: nn.Module, options: BackboneOptions) -> None:
     """Load the pretrained weights. Only the classifier, which we drop, may be left random."""
     problem = f"{options.weights or 'The download'} does not fit {options.backbone}"
-    remedy = "Give the name of the model that these weights were saved from with --backbone."
+    remedy = f"Name the model that these weights were saved from with {option('backbone')}."
     if options.weights is None:
         weights = pretrained.download(options.backbone, model, options.image_size)
     else:
         try:
             weights = pretrained.adapt(pretrained.read_weights(options.weights), model)
         except (KeyError, RuntimeError, ValueError, AssertionError) as error:
-            raise ExpertGateError(f"{problem} ({first_line(error)}). {remedy}") from None
-    own = model.state_dict(keep_vars=True)
-    fitting = {key: weights[key] for key in own if key in weights and _fits(weights[key], own[key])}
-    used = {id(tensor) for tensor in cut(model).state_dict(keep_vars=True).values()}
+            raise ExpertGateError(
+                f"{problem} ({first_line(error)}). {remedy}", "invalid_option"
+            ) from None
+    expected = model.state_dict(keep_vars=True)
+    matching = {
+        key: weights[key]
+        for key in expected
+        if key in weights and _same_shape(weights[key], expected[key])
+    }
+    used = {id(tensor) for tensor in split_blocks(model).state_dict(keep_vars=True).values()}
     used |= {id(parameter) for parameter in model.parameters(recurse=False)}
-    for key, tensor in own.items():
-        if key not in fitting and id(tensor) in used and tensor.is_floating_point():
-            raise ExpertGateError(f"{problem}: it has no {key} of the right shape. {remedy}")
-    model.load_state_dict(fitting, strict=False)
+    for key, tensor in expected.items():
+        if key not in matching and id(tensor) in used and tensor.is_floating_point():
+            raise ExpertGateError(
+                f"{problem}: it has no {key} of the right shape. {remedy}", "invalid_option"
+            )
+    model.load_state_dict(matching, strict=False)
 
 
-def _fits(given: object, own: Tensor) -> bool:
-    return isinstance(given, Tensor) and given.shape == own.shape
+def _same_shape(given: object, expected: Tensor) -> bool:
+    return isinstance(given, Tensor) and given.shape == expected.shape
 
 
 class Backbone:
-    """A chain of blocks. An expert of depth d replaces the last d of them with its own."""
+    """A sequence of frozen blocks. An expert of depth d replaces the last d with tuned copies."""
 
     def __init__(self, settings: BackboneSettings, weights: Weights) -> None:
         self.settings = settings
         self.device = best_device()
         self.dtype = best_dtype(self.device)
         model = pretrained.architecture(settings.backbone, settings.image_size)
-        self._original = (cut if settings.chained else uncut)(model).eval().requires_grad_(False)
+        self._original = (
+            (split_blocks if settings.chained else single_block)(model).eval().requires_grad_(False)
+        )
         self._original.load_state_dict(weights)
         if (
             self.device.type == "cpu"
@@ -142,57 +163,66 @@ class Backbone:
         return len(self._blocks)
 
     def top(self, depth: int) -> nn.Sequential:
-        """A float32 copy of the last blocks, under the names that they have in the whole chain."""
+        """Copy the last `depth` blocks in float32, keeping their names in the full sequence."""
         return copy.deepcopy(self._original[len(self) - depth :])
 
     def weight_scale(self) -> float:
-        """The standard deviation of a typical matrix or kernel."""
+        """Return the median standard deviation of the weight matrices and kernels."""
         return median(float(w.std()) for w in self._original.parameters() if w.ndim > 1)
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        """[batch, side, side, 3] bytes to [batch, 3, side, side] floats."""
+        """Convert [batch, side, side, 3] uint8 pixels to the [batch, 3, side, side] model input."""
         if self.device.type == "cuda" and not pixels.is_cuda:
             pixels = pixels.pin_memory().to(self.device, non_blocking=True)
-        return (pixels.permute(0, 3, 1, 2) - self._mean) / self._std
+        images: Tensor = (pixels.permute(0, 3, 1, 2) - self._mean) / self._std
+        return images
 
     @torch.no_grad()
     def run(self, images: Tensor, depth: int = 0) -> list[Tensor]:
-        """The activations at each joint, from the images up to where this depth takes over."""
+        """Run [batch, 3, side, side] images through all but the last `depth` blocks.
+
+        Returns the input, then each block's output.
+        """
         activations = [images.to(self.dtype)]
         for block in list(self._blocks)[: len(self) - depth]:
             activations.append(block(activations[-1]))
         return activations
 
     def gate_features(self, activations: list[Tensor]) -> Tensor:
+        """Pool the result of `run` into the gates' [batch, width] features."""
         if self.settings.preset == "paper":  # the last convolution's output
-            return standardise(self._overall(_last_map(activations)))
-        return join(self._views(activations))
+            return standardise(self._global_pool(_last_map(activations)))
+        return concat_normalised(self._pooled_features(activations))
 
     def content_width(self) -> int:
-        """How many of the gate features tell what an image shows; the rest tell how it looks."""
+        """Count the leading gate features that describe content. The rest describe style."""
         side = self.settings.image_size
-        *content, _ = self._views(self.run(torch.zeros(1, 3, side, side, device=self.device)))
-        return sum(view.shape[1] for view in content)
+        *content, _ = self._pooled_features(
+            self.run(torch.zeros(1, 3, side, side, device=self.device))
+        )
+        return sum(part.shape[1] for part in content)
 
     def branch_features(self, last: Tensor) -> Tensor:
-        """What a branch's head reads, from the output of its last block."""
-        return join([self._overall(last), centre(last, self.settings.prefix_tokens)])
+        """Pool the output of a branch's last block into its head's [batch, width] input."""
+        return concat_normalised(
+            [self._global_pool(last), centre_pool(last, self.settings.prefix_tokens)]
+        )
 
-    def _overall(self, activation: Tensor) -> Tensor:
-        summary = average if self.settings.registers_only else overall
-        return summary(activation, self.settings.prefix_tokens)
+    def _global_pool(self, activation: Tensor) -> Tensor:
+        pool = average_pool if self.settings.registers_only else global_pool
+        return pool(activation, self.settings.prefix_tokens)
 
-    def _views(self, activations: list[Tensor]) -> list[Tensor]:
-        """Two summaries from the top, then those from three quarters and a quarter of the way."""
+    def _pooled_features(self, activations: list[Tensor]) -> list[Tensor]:
+        """Pool the top block globally and centrally, then the blocks at 3/4 and 1/4 depth."""
         prefix = self.settings.prefix_tokens
         lower = [activations[1 + quarters * len(self) // 4] for quarters in (3, 1)]
         return [
-            self._overall(activations[-1]),
-            centre(_last_map(activations), prefix),
-            *(standardise(average(x, prefix)) for x in lower),
+            self._global_pool(activations[-1]),
+            centre_pool(_last_map(activations), prefix),
+            *(standardise(average_pool(x, prefix)) for x in lower),
         ]
 
 
 def _last_map(activations: list[Tensor]) -> Tensor:
-    """Some networks end in layers that have no extent in space."""
+    """Return the last activation with spatial dimensions: some networks end in dense layers."""
     return [x for x in activations if x.ndim > 2][-1]

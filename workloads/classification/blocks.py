@@ -1,4 +1,4 @@
-"""Cuts a model into a chain of blocks, so that an expert can take over at any joint."""
+"""Splits a model into a sequence of blocks, so that an expert can branch off after any of them."""
 
 import copy
 from collections.abc import Iterable, Iterator
@@ -13,8 +13,8 @@ from torch import Tensor, nn
 HEAD_NAMES = {"global_pool", "avgpool", "head", "heads", "fc", "classifier"}
 
 
-def cut(model: nn.Module) -> nn.Sequential:
-    """The model without its classifier. The blocks share the model's parameters."""
+def split_blocks(model: nn.Module) -> nn.Sequential:
+    """Split the model, less its classifier, into blocks that share its parameters."""
     if isinstance(model, VisionTransformer):
         stem = _without(model, "blocks", "norm", "attn_pool", "fc_norm")
         return _group([_Features(stem), *model.blocks, model.norm])
@@ -28,14 +28,14 @@ def cut(model: nn.Module) -> nn.Sequential:
     return _group(_flatten(layers))
 
 
-def uncut(model: nn.Module) -> nn.Sequential:
-    """A timm model as one block, for those whose layers do not form a plain chain."""
+def single_block(model: nn.Module) -> nn.Sequential:
+    """Wrap a timm model as one block, for architectures that are not purely sequential."""
     return nn.Sequential(_Features(_without(model, *HEAD_NAMES)))
 
 
 @torch.no_grad()
-def is_faithful(blocks: nn.Sequential, model: Any, images: Tensor) -> bool:
-    """Whether the chain computes what the model does."""
+def matches_model(blocks: nn.Sequential, model: Any, images: Tensor) -> bool:
+    """Check that the blocks give the same features as the model on these images."""
     try:
         actual = blocks(images)
     except (RuntimeError, TypeError, ValueError, AttributeError):
@@ -75,11 +75,12 @@ def _group(layers: Iterable[nn.Module]) -> nn.Sequential:
 
 
 def _without(model: nn.Module, *names: str) -> nn.Module:
-    hollow = copy.copy(model)
-    hollow._modules = {
+    """Make a shallow copy of the model, with these children replaced by the identity."""
+    clone = copy.copy(model)
+    clone._modules = {
         name: nn.Identity() if name in names else child for name, child in model._modules.items()
     }
-    return hollow
+    return clone
 
 
 class _Features(nn.Module):

@@ -13,12 +13,17 @@ from torch import Tensor
 from workloads.base import Advance, Sample, validation_mask
 from workloads.batching import BATCH_SIZE, batched
 from workloads.classification.backbone import Backbone
-from workloads.classification.folds import assign_folds, notes_on
+from workloads.classification.folds import assign_folds, data_warnings
 from workloads.classification.survey import sample_pixels
 from workloads.rows import Rows
 
 
 class TaskCache:
+    """Reads the cache: pixels, features, labels and folds, with a row for each image.
+
+    `training` and `validation` are [samples] masks.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         index = json.loads((folder / "index.json").read_text())
@@ -40,42 +45,45 @@ class TaskCache:
         extract_all: Callable[[Iterable[Sequence[Sample]]], Iterator[dict[str, Tensor]]],
         advance: Advance,
     ) -> Self:
-        """From what `training_samples` gives, and a way to `extract` each batch of it."""
+        """Write the cache of the samples from `training_samples`, and open it.
+
+        `extract_all` maps `extract` over batches of samples, perhaps on other nodes.
+        """
         names: list[str] = []
         files: list[str] = []
-        set_aside: list[bool] = []
+        validation_only: list[bool] = []
         digests = []
 
-        def noted() -> Iterator[Sample]:
-            for sample, validation_only in samples:
+        def record_labels() -> Iterator[Sample]:
+            for sample, is_validation in samples:
                 names.append(sample.truth)
                 files.append(sample.name)
-                set_aside.append(validation_only)
+                validation_only.append(is_validation)
                 yield sample
 
-        for extracted in extract_all(batched(noted())):
+        for extracted in extract_all(batched(record_labels())):
             for name, rows in extracted.items():
                 Rows(folder / name).append(rows)
             pixels = extracted["pixels"].numpy()
             digests += [hashlib.sha256(image.tobytes()).digest() for image in pixels]
             advance(len(pixels))
-        number = {name: index for index, name in enumerate(sorted(set(names)))}
-        labels = [number[name] for name in names]
-        folds = assign_folds(labels, digests, set_aside)
-        notes = notes_on(names, digests, folds, set_aside, files)
-        index = {"classes": list(number), "labels": labels, "folds": folds, "notes": notes}
+        class_index = {name: index for index, name in enumerate(sorted(set(names)))}
+        labels = [class_index[name] for name in names]
+        folds = assign_folds(labels, digests, validation_only)
+        notes = data_warnings(names, digests, folds, validation_only, files)
+        index = {"classes": list(class_index), "labels": labels, "folds": folds, "notes": notes}
         (folder / "index.json").write_text(json.dumps(index))
         return cls(folder)
 
     def activations(self, backbone: Backbone, depth: int) -> Rows:
-        """What an expert of this depth receives for each image."""
+        """Return each image's input to a branch of this depth, computed on first use."""
         return self.derived(
             f"activations-{depth}",
             lambda rows: backbone.run(backbone.normalise(self.pixels[rows]), depth)[-1],
         )
 
     def derived(self, name: str, compute: Callable[[Tensor], Tensor]) -> Rows:
-        """A row for each image, computed when first asked for. A search's trials share them."""
+        """Return `compute(indices)` for all images, cached under `name` for all trials to share."""
         rows = Rows(self.folder / name)
         with FileLock(self.folder / f"{name}.lock"):
             for start in range(len(rows), len(self.labels), BATCH_SIZE):
@@ -83,12 +91,13 @@ class TaskCache:
         return rows
 
     def class_weights(self, mask: Tensor) -> Tensor:
-        """A weight for each class that makes the classes count equally, averaging 1 a sample."""
+        """Return [classes] inverse-frequency weights, with a mean of 1 over the masked samples."""
         counts = self.labels[mask].bincount(minlength=len(self.classes))
         return (counts > 0) * counts.sum() / (counts.clamp(min=1) * (counts > 0).sum())
 
 
 def extract(backbone: Backbone, samples: Sequence[Sample]) -> dict[str, Tensor]:
+    """Decode a batch and run the backbone on it. Return the tensors to cache, by file name."""
     pixels = torch.stack([sample_pixels(s, backbone.settings.image_size) for s in samples])
     activations = backbone.run(backbone.normalise(pixels))
     return {

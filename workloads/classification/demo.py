@@ -16,7 +16,7 @@ Labelled = tuple[Image.Image, str]
 
 
 def write_demo(folder: Path) -> Demo:
-    """The display's digits come after the handwritten ones, so that they can start from them."""
+    """Write three tasks. `display` follows `handwritten`, so that it can transfer from it."""
     rng = random.Random(0)
     tasks = {
         "shapes": _draw(draw_shape, SHAPES, rng),
@@ -34,17 +34,20 @@ def write_demo(folder: Path) -> Demo:
 
 
 def draw_shape(name: str, rng: random.Random) -> Image.Image:
-    ground, ink = ([rng.randint(*limits) for _ in "rgb"] for limits in [(150, 255), (0, 130)])
-    image = Image.new("RGB", (4 * SIDE, 4 * SIDE), tuple(ground))
+    """Draw one of SHAPES with a random position, size, rotation and colours."""
+    background, foreground = (
+        [rng.randint(*limits) for _ in "rgb"] for limits in [(150, 255), (0, 130)]
+    )
+    image = Image.new("RGB", (4 * SIDE, 4 * SIDE), tuple(background))
     x, y, radius = (SIDE * rng.uniform(*limits) for limits in [(1.7, 2.3), (1.7, 2.3), (1.1, 1.6)])
     ImageDraw.Draw(image).regular_polygon(
-        (x, y, radius), SHAPES[name], rng.uniform(0, 360), fill=tuple(ink)
+        (x, y, radius), SHAPES[name], rng.uniform(0, 360), fill=tuple(foreground)
     )
     return image.reduce(4)
 
 
 def draw_glyph(character: str, rng: random.Random) -> Image.Image:
-    """On a lit display, as a camera of 8 x 8 pixels would see it: tilted, and out of focus."""
+    """Draw a light character on black, randomly tilted and blurred, at 8 x 8 pixels."""
     image = Image.new("L", (SIDE, SIDE))
     ImageDraw.Draw(image).text(
         (SIDE / 2 + rng.uniform(-4, 4), SIDE / 2 + rng.uniform(-3, 3)),
@@ -70,5 +73,5 @@ def _handwritten_digits(rng: random.Random) -> Iterator[Labelled]:
 
     digits = load_digits()
     for digit in range(10):
-        for ink in rng.sample(list(digits.images[digits.target == digit]), PER_CLASS):
-            yield Image.fromarray((ink * 255 / 16).astype("uint8")), str(digit)
+        for pixels in rng.sample(list(digits.images[digits.target == digit]), PER_CLASS):
+            yield Image.fromarray((pixels * 255 / 16).astype("uint8")), str(digit)

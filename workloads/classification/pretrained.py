@@ -1,4 +1,4 @@
-"""Finds a model by name in timm or torchvision, and gives it its pretrained weights."""
+"""Builds timm and torchvision models by name, and loads their pretrained weights."""
 
 import contextlib
 import difflib
@@ -16,12 +16,13 @@ from torchvision.models.vision_transformer import interpolate_embeddings
 
 from workloads.base import Weights
 from workloads.errors import ExpertGateError, first_line
+from workloads.spelling import option
 
 TORCHVISION = "torchvision:"
 
 
 def architecture(name: str, image_size: int) -> nn.Module:
-    """The model with random weights, for the caller to fill. Nothing downloads."""
+    """Build the model with random weights, for the caller to replace. Nothing is downloaded."""
     if not name.startswith(TORCHVISION):
         return _timm_model(name, image_size, pretrained=False)
     short = name.removeprefix(TORCHVISION)
@@ -32,7 +33,7 @@ def architecture(name: str, image_size: int) -> nn.Module:
 
 
 def download(name: str, model: nn.Module, image_size: int) -> Weights:
-    """The published weights for this model, through the library's own cache."""
+    """Download the model's published weights, through its library's own cache."""
     try:
         if not name.startswith(TORCHVISION):
             return _timm_model(name, image_size, pretrained=True).state_dict()
@@ -42,25 +43,29 @@ def download(name: str, model: nn.Module, image_size: int) -> Weights:
     except Exception as error:  # each hub client has its own family of errors
         raise ExpertGateError(
             f"The pretrained weights of {name} could not be fetched ({first_line(error)}). "
-            "Check the network, or give a local copy with --weights FILE."
+            f"Check the network, or give a local file with {option('weights')}.",
+            "download_failed",
         ) from None
 
 
 def read_weights(path: Path) -> Weights:
-    """A safetensors or torch file of tensors. Code in a pickle is never run."""
+    """Read a state dict from a safetensors or torch file. Code in a pickle is never run."""
     if not path.is_file():
-        raise ExpertGateError(f"The weights file {path} does not exist. Check the path.")
+        raise ExpertGateError(
+            f"The weights file {path} does not exist. Check the path.", "invalid_option"
+        )
     try:
         return timm.models.load_state_dict(str(path), weights_only=True)
-    except Exception as error:  # a wrong file fails in as many ways as it can be wrong
+    except Exception as error:  # the loaders raise many kinds of error for a bad file
         raise ExpertGateError(
             f"{path} cannot be read as weights ({type(error).__name__}). "
-            "Give a .safetensors file, or a state dict saved by torch.save."
+            "Give a .safetensors file, or a state dict saved by torch.save.",
+            "invalid_option",
         ) from None
 
 
 def adapt(weights: Weights, model: nn.Module) -> Weights:
-    """Rename and resize tensors as the model's library does: position embeddings, above all."""
+    """Rename and resize tensors, such as position embeddings, as the model's library would."""
     if isinstance(model, torchvision.models.VisionTransformer):
         return dict(interpolate_embeddings(model.image_size, model.patch_size, weights))
     if convert := getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None):
@@ -70,7 +75,7 @@ def adapt(weights: Weights, model: nn.Module) -> Weights:
 
 
 def normalisation(model: nn.Module) -> tuple[Any, Any]:
-    """The channel means and deviations that the model was trained with."""
+    """Return the channel means and standard deviations that the model was trained with."""
     config = getattr(model, "pretrained_cfg", {})
     return config.get("mean", IMAGENET_DEFAULT_MEAN), config.get("std", IMAGENET_DEFAULT_STD)
 
@@ -94,11 +99,13 @@ def _check_name(name: str, known: bool) -> None:
     if Path(name).is_file():
         raise ExpertGateError(
             f"{name} is a file, which does not say what model it fits. "
-            "Name the model with --backbone and the file with --weights."
+            f"Name the model with {option('backbone')} and the file with {option('weights')}.",
+            "invalid_option",
         )
     names = timm.list_pretrained() + [TORCHVISION + short for short in _torchvision_names()]
     likely = difflib.get_close_matches(name, names) or ["resnet18.a1_in1k", "torchvision:resnet18"]
     raise ExpertGateError(
         f"There is no backbone named {name!r}. "
-        f"Give a timm name or {TORCHVISION}NAME, such as {' or '.join(likely)}."
+        f"Give a timm name or {TORCHVISION}NAME, such as {' or '.join(likely)}.",
+        "invalid_option",
     )

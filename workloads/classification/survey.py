@@ -1,4 +1,4 @@
-"""Reads a task's training data and refuses what cannot be learned."""
+"""Validates a task's training data before any training starts."""
 
 import filecmp
 from collections import Counter
@@ -16,53 +16,57 @@ from workloads.classification.data.sources import layout_of
 from workloads.errors import ExpertGateError, about
 from workloads.fingerprint import Fingerprint
 from workloads.reading.images import Source, to_pixels
+from workloads.spelling import option
 
-NAMED_FAULTS = 5
+MAX_LISTED_ERRORS = 5
+"""The most unreadable images that one message lists."""
 
 
 def survey(data: Data, advance: Advance) -> Survey:
-    """Decode every image, so that no fault waits until training is under way."""
+    """Decode every image and check the classes, so that bad data fails before training starts."""
     counts: Counter[str] = Counter()
     validation: Counter[str] = Counter()
-    faults, labels, fingerprint = [], set(), Fingerprint()
+    errors, failed_labels, fingerprint = [], set(), Fingerprint()
     layout, copies = layout_of(data), _Copies()
     for sample, validation_only in _samples(layout):
-        if fault := _fault(sample):
-            faults.append(fault)
-            labels |= {sample.truth} - {None}
+        if error := _read_error(sample):
+            errors.append(error)
+            failed_labels |= {sample.truth} - {None}
         else:
             (validation if validation_only else counts)[sample.truth] += 1
             fingerprint.add(_content(sample.load()), sample.truth, validation_only)
             copies.add(sample)
         advance(1)
 
-    if faults and not data.skip_unreadable:
-        more = [f"And {len(faults) - NAMED_FAULTS} more."] if len(faults) > NAMED_FAULTS else []
-        remedy = "To learn from the rest, add --skip-unreadable."
-        raise ExpertGateError("\n".join([*faults[:NAMED_FAULTS], *more, remedy]))
-    if emptied := sorted(labels - counts.keys()):
+    if errors and not data.skip_unreadable:
+        unlisted = len(errors) - MAX_LISTED_ERRORS
+        more = [f"And {unlisted} more."] if unlisted > 0 else []
+        remedy = f"To learn from the rest, add {option('skip_unreadable', True)}."
+        raise ExpertGateError("\n".join([*errors[:MAX_LISTED_ERRORS], *more, remedy]))
+    if emptied := sorted(failed_labels - counts.keys()):
         raise ExpertGateError(
-            f"No training image of the class {emptied[0]!r} can be read. Mend or drop the class."
+            f"No training image of the class {emptied[0]!r} can be read. Repair or drop the class."
         )
     _check_counts(counts)
     _check_names(counts)
-    if untaught := sorted(validation.keys() - counts.keys()):
+    if unseen := sorted(validation.keys() - counts.keys()):
         raise ExpertGateError(
-            f"The class {untaught[0]!r} is in the validation split but not in the training split. "
+            f"The class {unseen[0]!r} is in the validation split but not in the training split. "
             "Check its spelling, or add training images of it."
         )
     notes = layout.notes + layout.options.notes() + copies.notes()
     samples = counts.total() + validation.total()
-    return Survey(samples, frozenset(counts), faults, notes, str(fingerprint))
+    return Survey(samples, frozenset(counts), errors, notes, str(fingerprint))
 
 
 def training_samples(data: Data) -> Iterator[tuple[Sample, bool]]:
-    """Each sample, and whether the user set it aside for validation."""
+    """Yield each sample to learn from, and whether it is in the user's validation split."""
     pairs = _samples(layout_of(data))
-    return (pair for pair in pairs if not (data.skip_unreadable and _fault(pair[0])))
+    return (pair for pair in pairs if not (data.skip_unreadable and _read_error(pair[0])))
 
 
 def sample_pixels(sample: Sample, size: int) -> Tensor:
+    """Decode a sample to [size, size, 3] uint8 pixels. Any error names the sample."""
     with about(sample.name):
         return to_pixels(sample.load(), size)
 
@@ -95,7 +99,7 @@ def _samples(layout: Layout) -> Iterator[tuple[Sample, bool]]:
     yield from ((sample, True) for sample in validation)
 
 
-def _fault(sample: Sample) -> str | None:
+def _read_error(sample: Sample) -> str | None:
     try:
         sample_pixels(sample, 1)
     except ExpertGateError as error:
@@ -127,9 +131,10 @@ def _check_names(classes: Iterable[str]) -> None:
         if name != name.encode(errors="replace").decode():
             raise ExpertGateError(f"The class name {name!a} is not UTF-8. Rename it.")
         # Single letters in two cases are two classes, as in handwriting.
-        twin = seen.setdefault(normalize("NFC", name).strip().casefold().removesuffix(".0"), name)
-        if twin != name and len(twin + name) > 2:
+        canonical = normalize("NFC", name).strip().casefold().removesuffix(".0")
+        similar = seen.setdefault(canonical, name)
+        if similar != name and len(similar + name) > 2:
             raise ExpertGateError(
-                f"The classes {twin!a} and {name!a} may be one class, spelled in two ways. "
+                f"The classes {similar!a} and {name!a} may be one class, spelled in two ways. "
                 "Spell them alike or, if they are two, make their names differ more."
             )

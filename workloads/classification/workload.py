@@ -1,4 +1,4 @@
-"""Image classification, as the orchestrator sees it."""
+"""The image classification workload."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from workloads.base import (
     Advance,
-    Choices,
     Data,
     Demo,
     Encoding,
@@ -23,6 +22,7 @@ from workloads.base import (
     Plan,
     Sample,
     SavedExpert,
+    SearchSpace,
     Survey,
     Trained,
     Trainer,
@@ -30,6 +30,7 @@ from workloads.base import (
     Workload,
 )
 from workloads.batching import batched
+from workloads.classification.augmentations import AugmentationSampler
 from workloads.classification.backbone import (
     Backbone,
     BackboneOptions,
@@ -41,21 +42,23 @@ from workloads.classification.data.sources import read_inputs, read_split
 from workloads.classification.demo import write_demo
 from workloads.classification.depths import check_depth, depth_of, searched_depths
 from workloads.classification.expert import Classifier
-from workloads.classification.forms import OtherForms
 from workloads.classification.survey import survey, training_samples
 from workloads.classification.training import Training
 from workloads.errors import ExpertGateError
 from workloads.reading.images import decoded_size, to_pixels, to_png
 from workloads.settings import PAPER_GATES, GateSettings
+from workloads.spelling import command, option
 
 MAX_WINDOW = 256
 WINDOW_PIXELS = 64 * 224**2
-"""A window's activations are all in memory at once: 170 MB for the default backbone."""
+"""Bounds a prediction batch, whose activations are all in memory: 170 MB by default."""
 
 
 class Classification(Workload):
+    """Classifies images, with one frozen backbone for all tasks and an expert for each."""
+
     answer_key = "label"
-    draws = False
+    has_pictures = False
     layout_options = ("exclude", "as_class", "images")
 
     def __init__(self, settings: Json, weights: Weights) -> None:
@@ -64,64 +67,83 @@ class Classification(Workload):
 
     @classmethod
     def found(cls, options: Mapping[str, Any]) -> Foundation:
+        """Fetch the backbone, and choose the gates' settings for it."""
         settings, weights = fetch_backbone(BackboneOptions.parse(options))
         gates = PAPER_GATES
         if settings.preset != "paper":
-            gates = GateSettings(joints=(Backbone(settings, weights).content_width(),))
+            gates = GateSettings(feature_splits=(Backbone(settings, weights).content_width(),))
         return Foundation(settings.model_dump(mode="json", exclude_defaults=True), weights, gates)
 
     @staticmethod
     def demo(folder: Path) -> Demo:
+        """Write three small tasks of shapes and digits."""
         return write_demo(folder)
 
     @staticmethod
     def survey(data: Data, advance: Advance) -> Survey:
+        """Decode every training image, and check the classes."""
         return survey(data, advance)
 
     def cache(self, data: Data, folder: Path, advance: Advance, mapper: Mapper) -> GateData:
-        others = OtherForms(self.backbone, sum(1 for _ in read_split(data, "train")))
+        """Cache each image's pixels and features, and return the gate's training data."""
+        sampler = AugmentationSampler(self.backbone, sum(1 for _ in read_split(data, "train")))
         extract_all = partial(mapper, lambda workload, batch: extract(workload.backbone, batch))
-        cache = TaskCache.write(others.watch(training_samples(data)), folder, extract_all, advance)
-        return GateData(cache.gate_features, cache.labels, cache.folds, others.forms(), cache.notes)
+        cache = TaskCache.write(
+            sampler.observe(training_samples(data)), folder, extract_all, advance
+        )
+        return GateData(
+            cache.gate_features, cache.labels, cache.folds, sampler.augmentations(), cache.notes
+        )
 
     def check(self, plan: Plan) -> None:
+        """Refuse workload options, and any depth that cannot be trained."""
         if plan.options:
-            raise ExpertGateError("Classification has no options to --set. Leave it out.")
+            raise ExpertGateError(
+                f"Classification has no options of its own. Leave out {option('options')}.",
+                "invalid_option",
+            )
         check_depth(plan, len(self.backbone))
 
     def train(self, folder: Path, plan: Plan, trainer: Trainer) -> Trained:
+        """Train an expert. The paper preset tunes every block unless the plan gives a depth."""
         if self.backbone.settings.preset == "paper" and plan.depth is None:
             plan = replace(plan, depth=len(self.backbone))
         self.check(plan)
         return Training(self.backbone, TaskCache(folder), plan, trainer).run()
 
-    def choices(self, parent: SavedExpert | None) -> Choices:
+    def choices(self, parent: SavedExpert | None) -> SearchSpace:
+        """Return the depths to search, and the least that can inherit from the parent."""
         blocks = len(self.backbone)
         depths = [blocks] if self.backbone.settings.preset == "paper" else searched_depths(blocks)
-        return Choices(depths, depth_of(parent) or None)
+        return SearchSpace(depths, depth_of(parent) or None)
 
     @staticmethod
     def inputs(data: Data) -> Iterator[Sample]:
+        """Yield the images to predict."""
         return read_inputs(data)
 
     def tests(self, data: Data, details: Json) -> Iterator[Sample]:
+        """Yield the test images, and refuse any of a class that the task never learned."""
         classes = set(details["classes"])
         for sample in read_split(data, "test"):
             if sample.truth is not None and sample.truth not in classes:
+                listing = command("tasks", as_json=True)
                 raise ExpertGateError(
                     f"{sample.name} is of the class {sample.truth!r}, which this task never "
-                    "learned. Check its spelling against `expertgate tasks --json`, or remove it."
+                    f"learned. Check its spelling against the classes in {listing}, or remove it."
                 )
             yield sample
 
     def prepare(self, loaded: Any) -> Tensor:
+        """Decode and resize an image to [side, side, 3] uint8 pixels."""
         return to_pixels(loaded, self.backbone.settings.image_size)
 
     def decoded_size(self, content: bytes) -> int:
+        """Estimate the memory that decoding takes, from the image's header."""
         return decoded_size(content, self.backbone.settings.image_size)
 
     def encode(self, prepared: Sequence[Tensor]) -> Encoding:
-        """The state holds, for each image, its activations at every joint."""
+        """Run the backbone. The state holds each image's activations after every block."""
         features, state = [], []
         for batch in batched(prepared):
             activations = self.backbone.run(self.backbone.normalise(torch.stack(batch)))
@@ -130,15 +152,18 @@ class Classification(Workload):
         return Encoding(torch.cat(features).cpu(), state)
 
     def picture(self, prepared: Tensor) -> bytes:
+        """Encode the resized image as a PNG."""
         return to_png(prepared)
 
     def expert(self, saved: SavedExpert) -> Classifier:
+        """Load a classifier onto the shared backbone."""
         return Classifier.load(self.backbone, saved)
 
     def measure(self, outcome: Outcome) -> dict[str, float]:
-        right = outcome.right_task and outcome.answer["label"] == outcome.truth
+        """Score the label as routed, given the true task, and counting a rejection as wrong."""
+        correct = outcome.right_task and outcome.answer["label"] == outcome.truth
         return {
-            "accuracy": right,
+            "accuracy": correct,
             "oracle_accuracy": outcome.oracle["label"] == outcome.truth,
-            "answered_accuracy": right and outcome.known,
+            "answered_accuracy": correct and outcome.known,
         }

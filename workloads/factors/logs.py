@@ -1,4 +1,4 @@
-"""Tables of (state, action, next state) rows."""
+"""Reads transition logs: tables of (state, action, next state) rows."""
 
 import math
 import re
@@ -28,29 +28,35 @@ TRUE_FACTOR = re.compile(r"factor[\s_-]", re.IGNORECASE)
 
 
 class Transition(NamedTuple):
+    """One row of a log."""
+
     place: str
+    """The file and row, for messages."""
     state: Tensor
     action: str
     next_state: Tensor
-    chance: float | None
-    """That the logging policy gave this action."""
+    propensity: float | None
+    """The behaviour policy's probability of this action, if it was logged."""
     factors: dict[str, float]
-    """The true ones, if the log has them. Only `evaluate` reads them."""
+    """The ground-truth factors, if the log has them. Only evaluation reads them."""
 
 
 def read_transitions(data: Data, split: Split) -> Iterator[Transition]:
+    """Yield the transitions in one split of the data."""
     check_roles(data.columns, list(USUAL_NAMES))
     for path in files_of(data.source, split, is_table, LAYOUTS):
         table = _open(path, data.columns)
         needed = [table.need(r, data.columns, USUAL_NAMES[r]) for r in list(USUAL_NAMES)[:3]]
-        chance = table.find("behaviour_prob", data.columns, USUAL_NAMES["behaviour_prob"])
+        propensity = table.find("behaviour_prob", data.columns, USUAL_NAMES["behaviour_prob"])
         extra = {n: at for at, n in enumerate(table.names) if TRUE_FACTOR.match(n)}
-        extra = (extra if split == "test" else {}) | ({} if chance is None else {"": chance})
+        extra = (extra if split == "test" else {}) | (
+            {} if propensity is None else {"": propensity}
+        )
         for place, (state, action, after, *rest) in table.rows([*needed, *extra.values()]):
             with about(place):
                 numbers = dict(zip(extra, map(_number, rest), strict=True))
                 if not 0 < numbers.get("", 1) <= 1:
-                    raise ExpertGateError("behaviour_prob is not above 0 and up to 1. Mend it.")
+                    raise ExpertGateError("behaviour_prob is outside (0, 1]. Correct it.")
                 first, second = from_cell(state, path.parent), from_cell(after, path.parent)
                 check_shape(second, first)
                 yield Transition(
@@ -59,6 +65,7 @@ def read_transitions(data: Data, split: Split) -> Iterator[Transition]:
 
 
 def read_queries(path: Path, columns: Mapping[str, str]) -> Iterator[Sample]:
+    """Yield a query for each row of a table. Only the state column is required."""
     check_roles(columns, list(USUAL_NAMES))
     table = _open(path, columns)
     found = {"state": table.need("state", columns, USUAL_NAMES["state"])}
@@ -70,6 +77,7 @@ def read_queries(path: Path, columns: Mapping[str, str]) -> Iterator[Sample]:
 
 
 def check_shape(state: Tensor, like: Tensor) -> None:
+    """Refuse a state whose shape differs from another's."""
     if state.shape != like.shape:
         raise ExpertGateError(
             f"One state is {describe(state.shape)}, and another {describe(like.shape)}. "
@@ -112,10 +120,10 @@ def _action(cell: Any) -> str:
 
 
 def _number(cell: Any) -> float:
-    """These columns hold no thousands, so a comma is a decimal one."""
+    """Parse a finite number. These columns never reach thousands, so a comma is a decimal mark."""
     try:
         if math.isfinite(value := float(str(cell).replace(",", "."))):
             return value
     except ValueError:
         pass
-    raise ExpertGateError(f"{cell!r} is not a finite number. Mend it.")
+    raise ExpertGateError(f"{cell!r} is not a finite number. Correct it.")

@@ -1,1 +1,1 @@
-"""Reads files as people keep them: folders, tables and images. Any workload may use it."""
+"""File, table and image readers that all workloads share."""

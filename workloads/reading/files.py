@@ -1,4 +1,4 @@
-"""Which files count, and which split a name stands for."""
+"""Lists a data folder's files, and recognises train, validation and test splits by name."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from workloads.errors import ExpertGateError
 
 Split = Literal["train", "validation", "test"]
 LEARNED: tuple[Split, ...] = ("train", "validation")
-LITTER = (".", "~$", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+IGNORED_PREFIXES = (".", "~$", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 SHARD = re.compile(r"-(\d+)-of-(\d+)")
 
 SPLIT_NAMES: dict[str, Split] = {
@@ -28,24 +28,28 @@ SPLIT_NAMES: dict[str, Split] = {
 
 
 def words(name: str) -> list[str]:
-    """The words of a name in lower case, however they are joined: `seg_train`, `JPEGImages`."""
+    """Split a name such as `seg_train` or `JPEGImages` into lower-case words."""
     return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
 def split_named(name: str) -> Split | None:
-    """The split that a name speaks of, as `Train`, `seg_train` and `train-0001.parquet` do."""
+    """Return the split in a name such as `Train` or `train-0001.parquet`, or None."""
     return next((SPLIT_NAMES[word] for word in reversed(words(name)) if word in SPLIT_NAMES), None)
 
 
 def split_of(relative: Path) -> Split | None:
-    """The split of the outermost part of a path that is named for one."""
+    """Return the split of the outermost part of a path that names one, or None."""
     return next(filter(None, map(split_named, relative.parts)), None)
 
 
 def files_of(
     source: object, split: Split | None, wanted: Callable[[Path], bool], layouts: str
 ) -> list[Path]:
-    """One split's files, or all. Data with no splits serves whole as either train or test."""
+    """Return the `wanted` files of one split, or all of them if `split` is None.
+
+    Data without splits serves as both train and test. `layouts` describes the accepted layouts,
+    for error messages.
+    """
     if not isinstance(source, str | PathLike):
         raise ExpertGateError(f"A {type(source).__name__} cannot be read. {layouts}")
     root = existing(source)
@@ -69,7 +73,7 @@ def files_of(
 
 
 def check_shards(files: list[Path]) -> None:
-    """A lone shard may have been chosen. Some but not all are a download that was cut short."""
+    """Raise if some shards of a `-00000-of-00003` set are missing. A single file is allowed."""
     sets = Counter(
         (file.with_name(SHARD.sub("-*", file.name)), int(found[2]))
         for file in files
@@ -84,6 +88,7 @@ def check_shards(files: list[Path]) -> None:
 
 
 def existing(name: str | PathLike[str]) -> Path:
+    """Return a path with `~` expanded. Raise if it does not exist."""
     path = Path(name).expanduser()
     if not path.exists():
         raise ExpertGateError(f"{path} does not exist. Check the path.")
@@ -91,24 +96,24 @@ def existing(name: str | PathLike[str]) -> Path:
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
-    """A folder's entries in order, without litter, or links back up to where it lies."""
+    """List a folder in order, without hidden or system files, or links to its own ancestors."""
     real = folder.resolve()
     return [
         entry
         for entry in sorted(os.scandir(folder), key=attrgetter("name"))
-        if not entry.name.startswith(LITTER)
+        if not entry.name.startswith(IGNORED_PREFIXES)
         and not (entry.is_symlink() and real.is_relative_to(os.path.realpath(entry)))
     ]
 
 
 def check_link(path: Path) -> None:
-    """Refuses a broken link that may have been a folder. A broken file is named when it is read."""
+    """Raise on a broken link that may have been a folder. Broken files are reported when read."""
     if not (path.suffix or path.exists()):
         raise ExpertGateError(f"{path} is a link to nothing. Mend it, or remove it.")
 
 
 def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Every file below a folder. Links are followed, but not round in a circle."""
+    """Yield every file below a folder. Symbolic links are followed, except in a cycle."""
     real = folder.resolve()
     if real not in above:
         for entry in entries(folder):

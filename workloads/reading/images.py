@@ -1,4 +1,4 @@
-"""From an encoded image to the pixels that a model sees, alike in training and serving."""
+"""Decodes and resizes images, identically for training and serving."""
 
 import io
 import struct
@@ -19,38 +19,38 @@ from workloads.errors import ExpertGateError, first_line
 
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 100_000
-GAP = 3
-"""An image is shrunk the quick way while it is this many times the size that is wanted."""
-# Pillow opens more than these, some by running other programs.
+REDUCING_GAP = 3
+"""Pillow's `reducing_gap`: fast downscaling is used down to this multiple of the target size."""
+# An allowlist: Pillow opens other formats too, some by running external programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM")
-# Formats that we cannot decode are listed too, so that they are refused rather than passed over.
+# Includes formats that cannot be decoded, so that such files are reported and not ignored.
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"}
     | {".ppm", ".pgm", ".pbm", ".heic", ".heif", ".jp2", ".jxl"}
 )
-FOREIGN_SUFFIXES = frozenset(
+UNSUPPORTED_SUFFIXES = frozenset(
     {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"}
     | {".svg", ".eps", ".psd", ".xcf", ".tga", ".exr", ".dcm"}
 )
-"""Pictures that we cannot decode, and that often lie beside a copy that we can."""
-FAULTS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error)
+"""Formats that cannot be decoded. They only cause a warning, as a JPEG copy is often there too."""
+DECODE_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error)
 """What the decoders raise on a damaged file."""
-PALE = 240
-"""Ink that is nowhere darker than this would vanish on white."""
+NEAR_WHITE = 240
+"""A transparent image with no pixel darker than this would be invisible on white."""
 TOO_LARGE = f"The image has more than {MAX_PIXELS // 10**6} megapixels. Scale it down."
 
 Source = Path | bytes | Image.Image
 
-# MAX_PIXELS refuses such an image just after Pillow has warned of it.
+# Oversized images raise an error (see MAX_PIXELS), so Pillow's warning is redundant.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", ".*EXIF", UserWarning)
 pillow_heif.register_heif_opener(thumbnails=False)
-# glibc keeps freed blocks of up to 32 MiB for the thread that used them, and returns larger ones.
+# Use blocks over 32 MiB, which glibc returns to the OS. It keeps smaller ones in per-thread arenas.
 Image.core.set_block_size(64 << 20)  # type: ignore[attr-defined]
 
 
 def is_image(path: Path) -> bool:
-    """By its extension or, failing that, by its content."""
+    """Whether a file is an image, by its extension or else by its content."""
     if path.suffix.lower() in SUFFIXES:
         return path.is_file() or not path.exists()  # a broken link is named when it is read
     try:
@@ -58,17 +58,18 @@ def is_image(path: Path) -> bool:
             Image.open(path, formats=FORMATS).close()
     except Image.DecompressionBombError:
         return True
-    except FAULTS:
+    except DECODE_ERRORS:
         return False
     return path.is_file()
 
 
 def names_an_image(cell: str) -> bool:
+    """Whether a string ends in an image extension."""
     return PurePosixPath(cell).suffix.lower() in SUFFIXES
 
 
 def in_cell(cell: Any, folder: Path) -> bytes | Path:
-    """What a table's cell holds: an image's bytes, its path from that folder, or a struct."""
+    """Return the image in a table's cell: its bytes, or its path joined to `folder`."""
     if isinstance(cell, dict):
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, bytes):
@@ -79,19 +80,22 @@ def in_cell(cell: Any, folder: Path) -> bytes | Path:
 
 
 def to_pixels(source: Source, size: int) -> Tensor:
-    """[size, size, 3] bytes: the whole image, upright, squeezed into a square."""
-    image = _decode(source, size).resize((size, size), Image.Resampling.BICUBIC, reducing_gap=GAP)
+    """Decode to a uint8 RGB tensor [size, size, 3]: EXIF-rotated, and resized without cropping."""
+    image = _decode(source, size).resize(
+        (size, size), Image.Resampling.BICUBIC, reducing_gap=REDUCING_GAP
+    )
     return torch.from_numpy(np.array(image))
 
 
 def to_image(source: Source, longest: int) -> Image.Image:
-    """Upright and in RGB, with no side longer than this."""
+    """Decode to an EXIF-rotated RGB image, with no side longer than `longest`."""
     image = _decode(source, longest)
     image.thumbnail((longest, longest))
     return image
 
 
 def to_png(pixels: Tensor, side: int = 112) -> bytes:
+    """Encode a uint8 tensor [height, width, 3] as a PNG thumbnail, at most `side` on a side."""
     image = Image.fromarray(pixels.numpy())
     image.thumbnail((side, side))
     image.save(file := io.BytesIO(), "PNG")
@@ -99,7 +103,7 @@ def to_png(pixels: Tensor, side: int = 112) -> bytes:
 
 
 def decoded_size(content: bytes, size: int) -> int:
-    """The bytes that decoding it for this size takes, from its header. 0 if it will be refused."""
+    """Estimate from its header the bytes needed to decode an image. 0 if it is invalid."""
     try:
         with _opened(content, size) as image:
             if image.info.get("progressive"):  # its coefficients are all held, at full size
@@ -121,14 +125,16 @@ def _decode(source: Source, size: int) -> Image.Image:
 
 @contextmanager
 def _opened(source: Source, size: int) -> Iterator[Image.Image]:
-    """The image, not yet decoded. Whatever is wrong with it in the block becomes a message."""
+    """Open an image lazily, turning decoder errors in the block into ExpertGateError."""
     try:
         if isinstance(source, Image.Image):
             yield _checked(source)
             return
         file = io.BytesIO(source) if isinstance(source, bytes) else source
         with Image.open(file, formats=FORMATS) as image:
-            _checked(image).draft(None, (GAP * size, GAP * size))  # only a JPEG heeds it
+            _checked(image).draft(
+                None, (REDUCING_GAP * size, REDUCING_GAP * size)
+            )  # affects only JPEG
             yield image
     except Image.DecompressionBombError:
         raise ExpertGateError(TOO_LARGE) from None
@@ -139,9 +145,9 @@ def _opened(source: Source, size: int) -> Iterator[Image.Image]:
         ) from None
     except FileNotFoundError:
         raise ExpertGateError("There is no such file. Check the path.") from None
-    except FAULTS as error:
+    except DECODE_ERRORS as error:
         raise ExpertGateError(
-            f"The image cannot be read ({first_line(error)}). Replace it with a sound copy."
+            f"The image cannot be read ({first_line(error)}). Replace it with an undamaged copy."
         ) from None
 
 
@@ -154,7 +160,7 @@ def _checked(image: Image.Image) -> Image.Image:
 
 
 def _with_alpha(bitmap: BmpImageFile) -> Image.Image:
-    """Pillow drops a plain BMP's fourth byte. It is alpha, unless it is zero throughout."""
+    """Restore the alpha channel that Pillow drops from a 32-bit BMP, unless it is all zero."""
     [tile] = bitmap.tile
     if bitmap.fp and tile.args and tile.args[0] == "BGRX" and not bitmap.info["compression"]:
         bitmap.fp.seek(tile.offset)
@@ -170,14 +176,14 @@ def _rgb(image: Image.Image) -> Image.Image:
         image = _eight_bit(image)
     if image.has_transparency_data:
         image = image if image.mode == "RGBA" else image.convert("RGBA")
-        on_white = _on_ground(image, "white")
-        is_visible = any(on_white.convert("L").histogram()[: PALE + 1])
-        return on_white if is_visible else _on_ground(image, "black")
+        on_white = _on_background(image, "white")
+        is_visible = any(on_white.convert("L").histogram()[: NEAR_WHITE + 1])
+        return on_white if is_visible else _on_background(image, "black")
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _eight_bit(grey: Image.Image) -> Image.Image:
-    """Pillow would clip it. Of 32-bit values, only the range tells which one is white."""
+    """Scale a 16- or 32-bit image to 8 bits, inferring the white level. Pillow would clip it."""
     values = np.asarray(grey)
     whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(grey.mode, (65535,))
     white = next((white for white in whites if values.max() <= white), None)
@@ -186,7 +192,7 @@ def _eight_bit(grey: Image.Image) -> Image.Image:
     return Image.fromarray((values * np.float32(255 / white)).round().astype(np.uint8))
 
 
-def _on_ground(image: Image.Image, colour: str) -> Image.Image:
-    ground = Image.new("RGB", image.size, colour)
-    ground.paste(image, mask=image)
-    return ground
+def _on_background(image: Image.Image, colour: str) -> Image.Image:
+    background = Image.new("RGB", image.size, colour)
+    background.paste(image, mask=image)
+    return background

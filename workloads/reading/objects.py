@@ -1,4 +1,4 @@
-"""Queries that are written as a JSON object."""
+"""Parses queries that are written as JSON objects."""
 
 import codecs
 import json
@@ -9,15 +9,17 @@ from workloads.errors import ExpertGateError, first_line
 
 
 def is_json(path: Path) -> bool:
+    """Whether a path has the extension `.json`."""
     return path.suffix.lower() == ".json"
 
 
 def opens_an_object(content: bytes) -> bool:
+    """Whether the bytes start like a JSON object."""
     return content.removeprefix(codecs.BOM_UTF8).lstrip()[:1] == b"{"
 
 
 def parse_json(content: bytes, form: str) -> Any:
-    """`form` tells the user what to write."""
+    """Parse JSON. `form` describes the expected content, for the error message."""
     try:
         return json.loads(content)
     except (ValueError, RecursionError) as error:
@@ -25,4 +27,5 @@ def parse_json(content: bytes, form: str) -> Any:
 
 
 def unreadable(cause: str, form: str) -> ExpertGateError:
+    """Build the error for invalid JSON. `form` describes the expected content."""
     return ExpertGateError(f"The JSON cannot be read ({cause}). {form}")

@@ -1,4 +1,4 @@
-"""Tables with named columns, in Parquet, JSON or CSV, read a little at a time."""
+"""Streams the rows of Parquet, JSON, CSV and TSV tables through one interface."""
 
 import csv
 import io
@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from workloads.errors import ExpertGateError, first_line
+from workloads.spelling import option
 
 SEPARATORS = ",\t;|"
 HEAD_LINES = 100
@@ -22,53 +23,63 @@ HEAD_LINES = 100
 
 
 class Row(NamedTuple):
+    """The requested cells of one row, and its location."""
+
     place: str
-    """For a message."""
+    """The file and line or row number, for messages."""
     cells: list[Any]
 
 
 class Table(ABC):
+    """A file of rows, with the column names in `names`. Columns are addressed by index."""
+
     path: Path
     names: list[str]
 
     @abstractmethod
-    def rows(self, columns: Sequence[int]) -> Iterator[Row]: ...
+    def rows(self, columns: Sequence[int]) -> Iterator[Row]:
+        """Yield each row, with only the cells of these columns."""
 
     def column(self, column: int) -> Iterator[Any]:
-        """One column's cells."""
+        """Yield one column's cells."""
         return (row.cells[0] for row in self.rows([column]))
 
     def categories(self, column: int) -> list[str] | None:
-        """The names that a column's integers stand for."""
+        """Return the class names that a column's integers stand for, if the file records them."""
         return None
 
     def find(self, role: str, given: Mapping[str, str], usual: Iterable[str] = ()) -> int | None:
-        """The column that the user gave for a role, or else the first with a usual name."""
-        names = list(map(plain, self.names))
+        """Return the column that `given` names for a role, else the first with a usual name."""
+        names = list(map(normalise_name, self.names))
         for name in [given[role]] if role in given else [role, *usual]:
             if self.names.count(name) == 1:
                 return self.names.index(name)
-            if names.count(plain(name)) > 1:
+            if names.count(normalise_name(name)) > 1:
                 raise ExpertGateError(f"{self.path} has two columns named {name!r}. Rename one.")
-            if plain(name) in names:
-                return names.index(plain(name))
+            if normalise_name(name) in names:
+                return names.index(normalise_name(name))
         if role in given:
-            raise self.lacks(role, given[role])
+            raise self.missing_column(role, given[role])
         return None
 
     def need(self, role: str, given: Mapping[str, str], usual: Iterable[str] = ()) -> int:
+        """Like `find`, but raise if there is no such column."""
         if (found := self.find(role, given, usual)) is None:
-            raise self.lacks(role)
+            raise self.missing_column(role)
         return found
 
-    def lacks(self, role: str, name: str | None = None) -> ExpertGateError:
+    def missing_column(self, role: str, name: str | None = None) -> ExpertGateError:
+        """Build the error for a role without a column. `name` is the one that the user gave."""
         return ExpertGateError(
             f"{self.path} has no {name or role!r} column, only {', '.join(map(repr, self.names))}. "
-            f"Name the right one with --column {role}=NAME."
+            f"Name the right one with {option('columns', {role: 'NAME'})}.",
+            "invalid_option" if name else "invalid_input",
         )
 
 
 class Parquet(Table):
+    """A Parquet file, read in small batches."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._opened() as file:
@@ -76,6 +87,7 @@ class Parquet(Table):
         self.names = self._schema.names
 
     def rows(self, columns: Sequence[int]) -> Iterator[Row]:
+        """Yield each row, reading only these columns from the file."""
         names = [self.names[column] for column in columns]
         with self._opened() as file:
             batches = file.iter_batches(32, columns=names)
@@ -83,6 +95,7 @@ class Parquet(Table):
                 yield Row(f"{self.path}#{number}", [row[name] for name in names])
 
     def categories(self, column: int) -> list[str] | None:
+        """Return the `ClassLabel` names in the file's Hugging Face metadata, if any."""
         try:
             metadata = json.loads((self._schema.metadata or {}).get(b"huggingface", "{}"))
             feature = metadata.get("info", {}).get("features", {}).get(self.names[column])
@@ -104,7 +117,7 @@ class Parquet(Table):
         except (pa.ArrowException, OSError) as error:
             raise ExpertGateError(
                 f"{self.path} cannot be read as Parquet ({first_line(error)}). "
-                "Replace it with a sound copy."
+                "Replace it with an undamaged copy."
             ) from None
 
 
@@ -116,6 +129,7 @@ class JsonTable(Table):
         self.names = list(dict.fromkeys(key for _, record in self._records() for key in record))
 
     def rows(self, columns: Sequence[int]) -> Iterator[Row]:
+        """Yield each object's values for these columns, with None for a missing key."""
         names = [self.names[column] for column in columns]
         return (Row(place, list(map(record.get, names))) for place, record in self._records())
 
@@ -147,10 +161,10 @@ class JsonTable(Table):
 
 
 class Sheet(Table):
-    """CSV or TSV, with every cell as text.
+    """A CSV or TSV file, with every cell as text. The separator and the header are detected.
 
-    `is_data` recognises a sound row. The header is one of the lines above the first such row,
-    by preference one that has some of the `expected` column names.
+    `is_data` recognises a valid data row. The header is one of the lines above the first such row,
+    preferably one that has some of the `expected` column names.
     """
 
     def __init__(
@@ -159,18 +173,19 @@ class Sheet(Table):
         is_data: Callable[[list[str]], bool],
         expected: Iterable[str] = (),
     ) -> None:
-        names = set(map(plain, expected))
+        names = set(map(normalise_name, expected))
         self._source = source
         self.path = source if isinstance(source, Path) else Path("The input")
         with self._opened() as file:
             head = list(islice(file, HEAD_LINES))
-            layouts = {s: _layout(list(_lines(head, s)), is_data, names) for s in SEPARATORS}
-        self._separator = max(layouts, key=lambda each: layouts[each].merit)
+            layouts = {s: _detect_layout(list(_lines(head, s)), is_data, names) for s in SEPARATORS}
+        self._separator = max(layouts, key=lambda separator: layouts[separator].score)
         _, self._start, header, self.example, self.above_header = layouts[self._separator]
         self.names = header or [str(place + 1) for place in range(len(self.example))]
         self.has_header = bool(header)
 
     def rows(self, columns: Sequence[int]) -> Iterator[Row]:
+        """Yield each data row, skipping blank lines and repeats of the header."""
         width = len(self.names)
         with self._opened() as file:
             for line, cells in _lines(file, self._separator):
@@ -201,29 +216,35 @@ class Sheet(Table):
 
 
 def is_parquet(path: Path) -> bool:
+    """Whether a path is a Parquet file, by its extension."""
     return path.suffix.lower() == ".parquet" and not path.is_dir()
 
 
 def is_json_lines(path: Path) -> bool:
+    """Whether a path is a JSON Lines file, by its extension."""
     return path.suffix.lower() in (".jsonl", ".ndjson") and not path.is_dir()
 
 
 def is_sheet(path: Path) -> bool:
+    """Whether a path is a CSV or TSV file, by its extension."""
     return path.suffix.lower() in (".csv", ".tsv", ".tab") and not path.is_dir()
 
 
 def is_table(path: Path) -> bool:
+    """Whether a path is a Parquet, CSV or TSV file, by its extension."""
     return is_parquet(path) or is_sheet(path)
 
 
 def check_roles(given: Mapping[str, str], roles: Sequence[str]) -> None:
+    """Raise if the user named a column for a role that the workload does not have."""
     if unknown := [role for role in given if role not in roles]:
         raise ExpertGateError(
-            f"No column plays the role {unknown[0]!r}. The roles are: {', '.join(roles)}."
+            f"No column plays the role {unknown[0]!r}. The roles are: {', '.join(roles)}.",
+            "invalid_option",
         )
 
 
-class _Layout(NamedTuple):
+class _SheetLayout(NamedTuple):
     width: int
     start: int
     """The first line that may hold a row."""
@@ -232,19 +253,19 @@ class _Layout(NamedTuple):
     above_header: list[str]
 
     @property
-    def merit(self) -> tuple[bool, int]:
-        """A wrong separator may part the data too, as a decimal comma does, but not its header."""
+    def score(self) -> tuple[bool, int]:
+        """Rank a separator. A wrong one may split the data (decimal commas) but not the header."""
         return 2 <= self.width <= len(self.header), self.width
 
 
-def _layout(
+def _detect_layout(
     lines: list[tuple[int, list[str]]],
     is_data: Callable[[list[str]], bool],
     expected: Collection[str],
-) -> _Layout:
-    """Sorts the lines above the first sound row into titles, the header and faulty rows."""
+) -> _SheetLayout:
+    """Sort the lines above the first valid row into titles, the header and invalid rows."""
     if not (data := [(line, cells) for line, cells in lines if is_data(cells)]):
-        return _Layout(0, 0, [], [], [])
+        return _SheetLayout(0, 0, [], [], [])
     start, example = data[0]
     width = _filled(example)
     above = {line: cells for line, cells in lines if line < start}
@@ -255,19 +276,22 @@ def _layout(
 
     headers = []
     for line, cells in above.items():
-        is_wide, named = _filled(cells) >= min(2, width), sum(plain(c) in expected for c in cells)
+        is_wide, named = (
+            _filled(cells) >= min(2, width),
+            sum(normalise_name(c) in expected for c in cells),
+        )
         if named or (is_wide and not shares_a_value(cells)):
             headers.append((is_wide, named, min(_filled(cells), width), line))
     if not headers:
-        faulty = (line for line, cells in above.items() if shares_a_value(cells) or not cells[0])
-        return _Layout(width, next(faulty, start), [], example, [])
+        invalid = (line for line, cells in above.items() if shares_a_value(cells) or not cells[0])
+        return _SheetLayout(width, next(invalid, start), [], example, [])
     header = max(headers)[-1]
     titles = [cells for line, cells in above.items() if line < header]
-    return _Layout(width, header + 1, above[header], example, titles[-1] if titles else [])
+    return _SheetLayout(width, header + 1, above[header], example, titles[-1] if titles else [])
 
 
 def _lines(text: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Those that hold anything, with their numbers."""
+    """Yield the number and the cells of each non-blank line."""
     reader = csv.reader(text, delimiter=separator, skipinitialspace=True)
     for cells in reader:
         if any(cells := [cell.strip() for cell in cells]):
@@ -278,6 +302,6 @@ def _filled(cells: list[str]) -> int:
     return sum(map(bool, cells))
 
 
-def plain(name: str) -> str:
-    """A name without its letter case and word separators, for comparing."""
+def normalise_name(name: str) -> str:
+    """Remove a name's letter case and word separators, for comparing names."""
     return re.sub(r"[\s_-]", "", name).casefold()

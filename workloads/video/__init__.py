@@ -1,1 +1,1 @@
-"""Predicts three frames of video from three, with an expert for each kind of scene."""
+"""Video prediction: three future frames from three past ones, with an expert for each scene."""

@@ -1,4 +1,4 @@
-"""Unbroken runs of frames, from video files, folders of frames, or tables."""
+"""Reads clips of consecutive frames from video files, folders of frames, or Parquet tables."""
 
 import re
 from collections import defaultdict, deque
@@ -18,9 +18,9 @@ from workloads.errors import ExpertGateError, about
 from workloads.reading.files import SHARD, Split, files_of
 from workloads.reading.images import MAX_SIDE, in_cell, is_image, to_image, to_pixels
 from workloads.reading.tables import Parquet, check_roles, is_parquet
-from workloads.series import GAP
+from workloads.series import GAP_FACTOR
 from workloads.video.decoding import all_frames, is_video
-from workloads.video.network import SEEN, SIZE
+from workloads.video.network import CONTEXT, SIZE
 
 LAYOUTS = "Give video files, folders of numbered frames, or Parquet."
 USUAL_NAMES = {
@@ -31,13 +31,15 @@ USUAL_NAMES = {
 
 
 class Frame(NamedTuple):
+    """One frame of a clip, which is read only when `load` is called."""
+
     clip: str
     name: str
     load: Callable[[], Any]
 
 
 def read_clips(data: Data, split: Split) -> Iterator[tuple[str, Iterator[Tensor]]]:
-    """Each clip's name and its [SIZE, SIZE, 3] frames. Read one clip before taking the next."""
+    """Yield each clip's name and its [SIZE, SIZE, 3] frames. Exhaust a clip before the next."""
     files = _files(data, split)
     for file in filter(is_video, files):
         yield str(file), _decoded(file)
@@ -45,31 +47,33 @@ def read_clips(data: Data, split: Split) -> Iterator[tuple[str, Iterator[Tensor]
         yield name, _pixels(frames)
 
 
-def read_endings(data: Data) -> Iterator[Sample]:
-    """An input for each clip: a video file, or the last frames."""
+def read_inputs(data: Data) -> Iterator[Sample]:
+    """Yield a prediction input for each clip: a video file, or the clip's last frames."""
     if isinstance(source := data.source, bytes):
         yield Sample("video", lambda: source)
     elif isinstance(source, list):
-        frames = [Frame("", f"Frame {at}", _given(item)) for at, item in enumerate(source, 1)]
-        yield Sample("frames", partial(ending, frames))
+        frames = [Frame("", f"Frame {at}", _constant(item)) for at, item in enumerate(source, 1)]
+        yield Sample("frames", partial(context_frames, frames))
     else:
         files = _files(data, None)
-        yield from (Sample(str(file), _given(file)) for file in filter(is_video, files))
-        for name, own in groupby(_frames(files, data.columns), lambda frame: frame.clip):
-            yield Sample(name, partial(ending, list(deque(own, SEEN))))
+        yield from (Sample(str(file), _constant(file)) for file in filter(is_video, files))
+        for name, clip in groupby(_frames(files, data.columns), lambda frame: frame.clip):
+            yield Sample(name, partial(context_frames, list(deque(clip, CONTEXT))))
 
 
-def ending(frames: Sequence[Frame]) -> Tensor:
-    if len(frames) < SEEN:
+def context_frames(frames: Sequence[Frame]) -> Tensor:
+    """Decode the last frames of a clip to [CONTEXT, SIZE, SIZE, 3] uint8 pixels."""
+    if len(frames) < CONTEXT:
         raise ExpertGateError(
-            f"It takes {SEEN} frames to predict from, and this has {len(frames)}. "
+            f"It takes {CONTEXT} frames to predict from, and this has {len(frames)}. "
             "Give a video, or a folder of frames."
         )
-    return torch.stack(list(_pixels(frames[-SEEN:])))
+    return torch.stack(list(_pixels(frames[-CONTEXT:])))
 
 
 def as_frames(images: Iterable[Image.Image]) -> Iterator[Frame]:
-    return (Frame("", f"frame {at}", _given(image)) for at, image in enumerate(images, 1))
+    """Wrap decoded images as Frames, numbered from 1."""
+    return (Frame("", f"frame {at}", _constant(image)) for at, image in enumerate(images, 1))
 
 
 def _files(data: Data, split: Split | None) -> list[Path]:
@@ -92,7 +96,7 @@ def _pixels(frames: Iterable[Frame]) -> Iterator[Tensor]:
     for frame in frames:
         with about(frame.name):
             if not isinstance(source := frame.load(), Path | bytes | Image.Image):
-                raise ExpertGateError("This is no image. Give a PIL image, or a file's bytes.")
+                raise ExpertGateError("This is not an image. Give a PIL image, or a file's bytes.")
             image = to_image(source, MAX_SIDE)
             if image.size != (size := size or image.size):
                 raise ExpertGateError(
@@ -107,45 +111,49 @@ def _frames(files: Sequence[Path], columns: Mapping[str, str]) -> Iterator[Frame
     for file in files:
         if not is_video(file) and not is_parquet(file):
             folders[file.parent].append(file)
-    for own in folders.values():
-        yield from _in_folder(own)
+    for images in folders.values():
+        yield from _in_folder(images)
     yield from _in_tables(list(map(Parquet, filter(is_parquet, files))), columns)
 
 
 def _in_folder(files: Sequence[Path]) -> Iterator[Frame]:
-    """A frame's number is the last one in its name that varies. The rest names its clip."""
-    words = [re.split(r"(\d+)", file.stem) for file in files]
-    if len(files) > 1 and (bare := [f for f, w in zip(files, words, strict=True) if len(w) == 1]):
-        raise ExpertGateError(f"{bare[0]} has no frame number. Number it, or move it away.")
-    shared = range(-2, -min(map(len, words)), -2)
-    place = next((at for at in shared if len({own[at] for own in words}) > 1), -2)
+    """Group images into clips by file name. The last number that varies is the frame number."""
+    name_parts = [re.split(r"(\d+)", file.stem) for file in files]
+    if len(files) > 1 and (
+        unnumbered := [f for f, w in zip(files, name_parts, strict=True) if len(w) == 1]
+    ):
+        raise ExpertGateError(f"{unnumbered[0]} has no frame number. Number it, or move it away.")
+    shared = range(-2, -min(map(len, name_parts)), -2)
+    position = next((at for at in shared if len({parts[at] for parts in name_parts}) > 1), -2)
     clips: dict[str, list[tuple[int, Path]]] = defaultdict(list)
-    for file, own in zip(files, words, strict=True):
-        pattern = "".join([*own[:place], "*", *own[place + 1 :]])
-        clips[pattern].append((int(own[place]) if len(own) > 1 else 0, file))
+    for file, parts in zip(files, name_parts, strict=True):
+        pattern = "".join([*parts[:position], "*", *parts[position + 1 :]])
+        clips[pattern].append((int(parts[position]) if len(parts) > 1 else 0, file))
     for pattern, frames in clips.items():
         name = str(files[0].parent / pattern if len(clips) > 1 else files[0].parent)
-        _check_unbroken(name, sorted(number for number, _ in frames))
-        yield from (Frame(name, str(file), _given(file)) for _, file in sorted(frames))
+        _check_consecutive(name, sorted(number for number, _ in frames))
+        yield from (Frame(name, str(file), _constant(file)) for _, file in sorted(frames))
 
 
 def _in_tables(tables: Sequence[Parquet], columns: Mapping[str, str]) -> Iterator[Frame]:
-    """Clips may run across shards. Only rows that come before their turn are held."""
+    """Yield frames in order, across shards. Only rows that arrive out of order are buffered."""
     numbers: dict[str, list[int]] = defaultdict(list)
     for table in tables:
         for clip, number, _ in _rows(table, columns, images=False):
             numbers[clip].append(number)
-    for clip, own in numbers.items():
-        own.sort()
-        _check_unbroken(clip, own)
-    turns = deque((clip, number) for clip, own in numbers.items() for number in own)
-    early = {}
+    for clip, clip_numbers in numbers.items():
+        clip_numbers.sort()
+        _check_consecutive(clip, clip_numbers)
+    expected = deque(
+        (clip, number) for clip, clip_numbers in numbers.items() for number in clip_numbers
+    )
+    buffered = {}
     for table in tables:
         for clip, number, cell in _rows(table, columns, images=True):
             load = partial(in_cell, cell, table.path.parent)
-            early[clip, number] = Frame(clip, f"{clip}, frame {number}", load)
-            while turns and turns[0] in early:
-                yield early.pop(turns.popleft())
+            buffered[clip, number] = Frame(clip, f"{clip}, frame {number}", load)
+            while expected and expected[0] in buffered:
+                yield buffered.pop(expected.popleft())
 
 
 def _rows(
@@ -161,18 +169,18 @@ def _rows(
         yield str(stem) if sequence is None else f"{stem}#{name}", int(number), cell
 
 
-def _check_unbroken(clip: str, numbers: Sequence[int]) -> None:
+def _check_consecutive(clip: str, numbers: Sequence[int]) -> None:
     steps = [after - before for before, after in pairwise(numbers)]
-    usual = median_low(steps or [0])
+    median_step = median_low(steps or [0])
     for number, step in zip(numbers, steps, strict=False):
         if step == 0:
             raise ExpertGateError(f"{clip} has frame {number} twice. Keep each clip apart.")
-        if usual and step > GAP * usual:
+        if median_step and step > GAP_FACTOR * median_step:
             raise ExpertGateError(
                 f"{clip} has a gap: after frame {number} comes {number + step}. "
                 "Add the missing frames, or make two clips of it."
             )
 
 
-def _given(item: Any) -> Callable[[], Any]:
+def _constant(item: Any) -> Callable[[], Any]:
     return lambda: item

@@ -1,4 +1,4 @@
-"""The frames of a video file."""
+"""Decodes video files with PyAV, within limits on memory and work."""
 
 import io
 from collections import deque
@@ -14,48 +14,51 @@ from workloads.errors import ExpertGateError, first_line
 
 SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif", ".mpg", ".mpeg"})
 MAX_PIXELS = 36_000_000
-"""In a frame: 8K."""
+"""The most pixels in a frame: enough for 8K."""
 MAX_DECODED_PIXELS = 5 * 10**9
-"""To reach a video's last frames: 600 frames of 4K."""
+"""The most pixels to decode to reach a video's last frames: 600 frames of 4K."""
 BYTES_PER_PIXEL = 32
-"""Of one frame: for the decoder's reference frames, and the last few as images."""
-TAIL = 16
-"""Packets. Frames are stored out of order, so the last few shown are among these."""
+"""Memory for each pixel of a frame, to cover reference frames and the last few images."""
+TAIL_PACKETS = 16
+"""Frames are stored out of display order, so the last few lie within this many final packets."""
 # FFmpeg also reads playlists, which name other files and URLs for it to open.
-CLOSED = {"format_whitelist": "mov,matroska,avi,gif,mpeg", "protocol_whitelist": "none"}
+WHITELISTS = {"format_whitelist": "mov,matroska,avi,gif,mpeg", "protocol_whitelist": "none"}
 
 
 def is_video(path: Path) -> bool:
+    """Whether the file's suffix is that of a supported video format."""
     return path.suffix.lower() in SUFFIXES
 
 
 def all_frames(path: Path) -> Iterator[Image.Image]:
+    """Yield every frame of a video, rotated upright."""
     with _opened(path) as stream:
         yield from map(_upright, stream.container.decode(stream))
 
 
 def last_frames(source: Path | bytes, count: int) -> list[Image.Image]:
-    """Decodes only from the last key frame that is early enough."""
+    """Return the last `count` frames, decoding only from the last key frame that precedes them."""
     with _opened(source) as stream:
-        runs: deque[list[av.Packet[Any]]] = deque()
-        held, most = 0, MAX_DECODED_PIXELS // max(stream.width * stream.height, 10**5)
+        groups: deque[list[av.Packet[Any]]] = deque()
+        buffered, max_packets = 0, MAX_DECODED_PIXELS // max(stream.width * stream.height, 10**5)
         for packet in stream.container.demux(stream):
-            if packet.is_keyframe or not runs:
-                runs.append([])
-            runs[-1].append(packet)
-            held += 1
-            while held - len(runs[0]) >= TAIL:
-                held -= len(runs.popleft())
-            if held > most:
+            if packet.is_keyframe or not groups:
+                groups.append([])
+            groups[-1].append(packet)
+            buffered += 1
+            while buffered - len(groups[0]) >= TAIL_PACKETS:
+                buffered -= len(groups.popleft())
+            if buffered > max_packets:
                 raise ExpertGateError(
-                    f"The video goes for over {most:,} frames with no key frame. Give only its end."
+                    f"The video goes for over {max_packets:,} frames with no key frame. "
+                    "Give only its end."
                 )
-        frames = (frame for run in runs for packet in run for frame in stream.decode(packet))
+        frames = (frame for group in groups for packet in group for frame in stream.decode(packet))
         return list(map(_upright, deque(frames, count)))
 
 
 def decoded_bytes(content: bytes) -> int:
-    """About what `last_frames` holds at once, from the header. 0 if it will be refused."""
+    """Estimate the peak memory of `last_frames` from the header. Return 0 if it is unreadable."""
     try:
         with _opened(content) as stream:
             return len(content) + BYTES_PER_PIXEL * int(stream.width * stream.height)
@@ -67,7 +70,7 @@ def decoded_bytes(content: bytes) -> int:
 def _opened(source: Path | bytes) -> Iterator[Any]:
     try:
         file = source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
-        options = CLOSED | {"max_pixels": str(MAX_PIXELS)}
+        options = WHITELISTS | {"max_pixels": str(MAX_PIXELS)}
         with file, av.open(file, "r", options=options) as container:
             if not container.streams.video or not container.streams.video[0].codec_context:
                 raise ExpertGateError("The file holds no video that can be decoded. Give an MP4.")
@@ -77,7 +80,7 @@ def _opened(source: Path | bytes) -> Iterator[Any]:
     except (av.FFmpegError, OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise ExpertGateError(
-            f"The video cannot be read ({cause}). Give a sound MP4, MOV, MKV, WebM, AVI, MPEG or "
+            f"The video cannot be read ({cause}). Give a valid MP4, MOV, MKV, WebM, AVI, MPEG or "
             f"GIF file, of at most {MAX_PIXELS // 10**6} megapixels."
         ) from None
 

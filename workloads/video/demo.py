@@ -1,4 +1,4 @@
-"""Three drawn scenes, each with its own look and its own motion."""
+"""Three synthetic scenes, each a moving texture with its own colours and velocity."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,20 +16,22 @@ SCENES = {
     "lava": ((60, 10, 10), (250, 170, 40), (2, 0)),
     "meadow": ((20, 80, 20), (210, 230, 110), (-1, -2)),
 }
-"""Two colours, and the pixels that it moves down and right in a frame."""
+"""Each scene's dark colour, light colour, and velocity in pixels per frame (down, right)."""
 
 
-def film(scene: str, frames: int, seed: int) -> Iterator[Image.Image]:
+def render_scene(scene: str, frames: int, seed: int) -> Iterator[Image.Image]:
+    """Yield the frames of one of SCENES. The seed determines its texture."""
     dark, light, speed = map(np.array, SCENES[scene])
     noise = np.random.default_rng(seed).normal(size=(4 * SIZE, 4 * SIZE))
-    ground = ndimage.gaussian_filter(noise, 2.5, mode="wrap")
+    texture = ndimage.gaussian_filter(noise, 2.5, mode="wrap")
     for frame in range(frames):
-        view = ndimage.shift(ground, speed * frame, order=1, mode="grid-wrap")[:SIZE, :SIZE]
-        shade = (1 + np.tanh(view / ground.std())[..., None]) / 2
+        view = ndimage.shift(texture, speed * frame, order=1, mode="grid-wrap")[:SIZE, :SIZE]
+        shade = (1 + np.tanh(view / texture.std())[..., None]) / 2
         yield Image.fromarray((dark + shade * (light - dark)).astype(np.uint8))
 
 
 def write_video(path: Path, frames: Iterable[Image.Image]) -> Path:
+    """Encode SIZE x SIZE frames as H.264, and return the path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
         stream = container.add_stream("h264", 10, {"crf": "12"}, width=SIZE, height=SIZE)
@@ -40,7 +42,8 @@ def write_video(path: Path, frames: Iterable[Image.Image]) -> Path:
 
 
 def write_demo(folder: Path) -> Demo:
+    """Write a training video and a test video for each scene."""
     for scene in SCENES:
-        write_video(folder / scene / "train.mp4", film(scene, 120, seed=0))
-        example = write_video(folder / scene / "test.mp4", film(scene, 30, seed=1))
+        write_video(folder / scene / "train.mp4", render_scene(scene, 120, seed=0))
+        example = write_video(folder / scene / "test.mp4", render_scene(scene, 30, seed=1))
     return Demo({}, {scene: folder / scene for scene in SCENES}, example)

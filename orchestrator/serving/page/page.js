@@ -31,11 +31,11 @@ async function call(path, options) {
 
 // Answers
 
-function verdict(record) {
+function showRecord(record) {
   const { input, known, gate, version, nearest, ...own } = record;
   const { task, confidence, pictures, ...answer } = known ? own : (nearest ?? {});
   const said = Object.values(answer).filter((value) => typeof value === "string").join(", ");
-  const sure = confidence === undefined ? "" : ` ${percent(confidence)} sure of task and label.`;
+  const certainty = confidence === undefined ? "" : ` ${percent(confidence)} sure of task and label.`;
   if (!known) {
     const guess = nearest ? (said ? `The nearest is ${said}, of the task ${task}.` : `The nearest task is ${task}.`) : "There are no tasks yet.";
     return [make("h3", {}, "Unknown"), make("p", {}, guess)];
@@ -46,7 +46,7 @@ function verdict(record) {
   const drawn = Object.entries(pictures ?? {}).map(([name, png]) =>
     make("img", { className: "drawn", src: `data:image/png;base64,${png}`, alt: name, title: name }),
   );
-  return [make("h3", {}, said), ...drawn, make("p", {}, "Task ", make("b", {}, task), ".", sure), note("The gates' probabilities"), ...bars];
+  return [make("h3", {}, said), ...drawn, make("p", {}, "Task ", make("b", {}, task), ".", certainty), note("The gates' probabilities"), ...bars];
 }
 
 function addCard(file) {
@@ -69,7 +69,7 @@ function ask(files) {
       const [file, body] = waiting.pop();
       try {
         const record = await call("predict", { method: "POST", body: file });
-        body.replaceChildren(note(`${file.name} · version ${record.version}`), ...verdict(record));
+        body.replaceChildren(note(`${file.name} · version ${record.version}`), ...showRecord(record));
       } catch (error) {
         body.className = "failed";
         body.replaceChildren(note(file.name, "div"), make("p", {}, error.message));

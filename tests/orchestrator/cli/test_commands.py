@@ -7,6 +7,7 @@ import sys
 import pyarrow.parquet as pq
 import pytest
 
+from orchestrator import Ensemble, ExpertGateError
 from orchestrator.store.store import Store
 from tests.support import MARKUP, agree, contents, file_of, glyphs, learn_here, write_folders
 
@@ -93,7 +94,7 @@ def test_predict_answers_the_rest_and_fails_for_one_bad_input(cli, learned, data
     good = data / "shapes" / "train" / "triangle" / "0.png"
     status, output, _ = cli("predict", "absent.png", good, "--json", "--store", learned)
     bad, answer = map(json.loads, output.splitlines())
-    assert (status, list(bad)) == (1, ["input", "error"])
+    assert (status, list(bad)) == (1, ["input", "error", "code"])
     assert list(answer) == [
         "input",
         "known",
@@ -250,3 +251,23 @@ def test_pictures_are_refused_where_the_workload_draws_none(cli, learned, data, 
     status, output, errors = cli("predict", *arguments)
     assert (status, output, (tmp_path / "out").exists()) == (1, "", False)
     assert "draws no pictures" in errors
+
+
+@pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)])
+def test_verbose_logs_each_stage_of_one_command_only(cli, learned, data, order):
+    arguments = [data / "shapes/test/circle", "--store", learned]
+    status, output, errors = cli(*["--verbose", "predict"][order], *arguments)
+    assert status == 0
+    for stage in ("backbone", "gates", "experts"):
+        assert f"The {stage} stage took" in errors
+    _, quiet_output, quiet_errors = cli("predict", *arguments)
+    assert (quiet_output, "stage" in quiet_errors) == (output, False)
+
+
+def test_an_error_has_a_code_and_names_the_callers_own_options(cli, learned, data):
+    other = f"shapes={data / 'stripes'}"
+    *_, errors = cli("learn", other, "--store", learned)
+    assert ("--replace" in errors, errors.endswith("[already_exists]\n")) == (True, True)
+    with pytest.raises(ExpertGateError, match="`replace=True`") as refusal:
+        Ensemble.open(learned).learn(other)
+    assert (refusal.value.code, "--" in str(refusal.value)) == ("already_exists", False)

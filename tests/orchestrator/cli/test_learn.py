@@ -80,3 +80,10 @@ def test_a_task_inside_a_zip_is_learned_by_the_path_offered_and_notes_come_first
     assert (status, output.splitlines()[0]) == (0, "Learned shapes from 12 samples.")
     assert errors.count("all.zip/shapes/circle/logo.svg") == 1
     assert errors.index("logo.svg") < errors.index("extracting features")
+
+
+def test_verbose_shows_the_stages_that_run_in_ray_train_too(cli, blank, cluster, tmp_path):
+    folder = write_folders(tmp_path / "shapes", shapes(6))
+    *_, errors = cli("learn", folder, "-v", "--depth", 0, "--address", cluster, "--store", blank)
+    for stage in ("Cached 12 samples", "Fitted the gate", "Linear probe", "Trained the expert"):
+        assert stage in errors

@@ -9,16 +9,15 @@ import torch
 
 import orchestrator
 import workloads
-from orchestrator import ExpertGateError
+from orchestrator import Ensemble, ExpertGateError
 from orchestrator.gating.actors import NAMESPACE, GatePool
-from orchestrator.gating.holding import Holding
-from orchestrator.gating.shard import GateShard
-from orchestrator.gating.share import Share
+from orchestrator.gating.index import GateIndex, Shard
+from orchestrator.gating.router import Router
 from orchestrator.runtime.cluster import connected
 from orchestrator.store.records import Version
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
-from tests.support import eventually, json_lines, run
+from tests.support import agree, eventually, json_lines, learn_here, run, shapes
 
 pytestmark = pytest.mark.ray
 
@@ -35,7 +34,9 @@ def class_means(store):
 
 
 def winners(gates, store, at=None):
-    return [best[0].task for best in gates.best(store.snapshot(at).version, class_means(store))]
+    features = class_means(store)
+    routes = gates.route(store.snapshot(at).version, features, [()] * len(features))
+    return [max(route.probabilities, key=route.probabilities.get) for route in routes]
 
 
 def test_evaluation_through_two_actors_matches_that_in_process(learned, data, cluster):
@@ -50,10 +51,10 @@ def test_evaluation_through_two_actors_matches_that_in_process(learned, data, cl
 def test_each_gate_is_in_exactly_one_actor(store):
     version, features = store.snapshot().version, class_means(store)
     pool = GatePool(store.root, 2)
-    crew = pool.actors
-    held = [actor.load.remote(version, Share(name, tuple(crew))) for name, actor in crew.items()]
+    names = tuple(pool.actors)
+    held = [actor.load.remote(version, Shard(name, names)) for name, actor in pool.actors.items()]
     assert (len(held), sum(ray.get(held))) == (2, 3)
-    expected = GateShard(store.root).total_errors(version, features)
+    expected = Router(store.root).total_errors(version, features)
     assert pool.total_errors(version, features) == pytest.approx(expected, rel=1e-4)
 
 
@@ -62,13 +63,14 @@ def test_actors_answer_for_exactly_the_version_named(store):
     assert winners(pool, store) == ["shapes", "stripes", "digits"]
     assert winners(pool, store, at=1) == ["shapes"] * 3
     with pytest.raises(ExpertGateError, match="not the one that was opened"):
-        pool.best(Version(3, "of another store"), class_means(store))
+        pool.route(Version(3, "of another store"), class_means(store), [()] * 3)
 
 
-def test_a_killed_actor_reloads_from_the_store(store):
+@pytest.mark.parametrize("killed", [0, 1], ids=["the one called", "its peer"])
+def test_a_killed_actor_reloads_from_the_store(store, killed):
     pool = GatePool(store.root, 2)
     before = winners(pool, store)
-    ray.kill(next(iter(pool.actors.values())))
+    ray.kill(list(pool.actors.values())[killed])
     assert winners(pool, store) == before
 
 
@@ -99,17 +101,17 @@ def test_two_stores_on_one_cluster_have_actors_of_their_own(store, learned_copy)
 def test_a_servers_call_does_not_queue_behind_a_learn(store, tmp_path):
     def stall(actor):
         """Makes the actor's next scoring of a whole task wait, as thousands of gates would."""
-        total_errors = Holding.total_errors
+        total_errors = GateIndex.total_errors
 
         def slow(*arguments):
-            Holding.total_errors = total_errors
+            GateIndex.total_errors = total_errors
             (tmp_path / "started").touch()
             for _ in range(600):
                 if not (tmp_path / "go").exists():
                     time.sleep(0.1)
             return total_errors(*arguments)
 
-        Holding.total_errors = slow
+        GateIndex.total_errors = slow
 
     learning, serving = GatePool(store.root, 1), GatePool(store.root, 1, serving=True)
     ray.get([actor.__ray_call__.remote(stall) for actor in learning.actors.values()])
@@ -138,6 +140,27 @@ def test_each_version_of_the_code_has_actors_of_its_own(learned_copy, data, clus
         shutil.copytree(package.__path__[0], tmp_path / "code" / package.__name__)
     first = actors_after_running("")
     assert not actors_after_running(tmp_path / "code") - first
-    with (tmp_path / "code/orchestrator/gating/linear.py").open("a") as file:
+    with (tmp_path / "code/orchestrator/gating/kinds/linear/gate.py").open("a") as file:
         file.write("CHANGED = True\n")
     assert len(actors_after_running(tmp_path / "code") - first) == 1
+
+
+def test_close_routes_take_one_call_and_the_caller_reads_no_gate(
+    learned_copy, cluster, monkeypatch
+):
+    learn_here(learned_copy, "twin", shapes(30, seed=3), agree, depth=0)
+    contested = shapes(8, seed=4)
+    expected = Ensemble.open(learned_copy).predict(contested, reject=False)
+    assert {record["task"] for record in expected} == {"shapes", "twin"}
+
+    with Ensemble.open(learned_copy, address=cluster, gate_actors=2).connect() as ensemble:
+        read, waits, get_file, get = [], [], Store.get, ray.get
+        monkeypatch.setattr(Store, "get", lambda s, name: read.append(name) or get_file(s, name))
+        monkeypatch.setattr(ray, "get", lambda call, **o: waits.append(call) or get(call, **o))
+        records = ensemble.predict(contested, reject=False)
+        monkeypatch.undo()
+    assert len(waits) == 1
+    assert not {task.gate for task in Store(learned_copy).snapshot().tasks.values()} & set(read)
+    for record, right in zip(records, expected, strict=True):
+        assert record["task"] == right["task"]
+        assert record["gate"] == pytest.approx(right["gate"], abs=1e-3)

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from orchestrator import ExpertGateError
-from orchestrator.gating.forgetting import shares_taken
-from orchestrator.gating.gate import KINDS
-from orchestrator.gating.linear import LinearGates, recognises, spread
-from orchestrator.gating.rivalry import SharedMetric
-from workloads.base import VALIDATION_ONLY, Form, GateData
+from orchestrator.gating.kinds import KINDS, gate_kind
+from orchestrator.gating.kinds.base import GateStack, OldGate
+from orchestrator.gating.kinds.linear.reranker import PooledMetric
+from orchestrator.gating.kinds.linear.statistics import covariance_factor
+from workloads.base import VALIDATION_ONLY, Augmentation, GateData
 from workloads.rows import Rows
 from workloads.settings import GateSettings
 
@@ -24,13 +24,21 @@ def cloud(world, count, seed=0, groups=3):
     return means[labels] + along + 0.3 * torch.randn(count, WIDTH, generator=fresh), labels
 
 
-def stacked(gates, kind=LinearGates, device="cpu"):
-    return kind.join(list(map(kind.one, gates)), torch.device(device))
+def kind_of(kind="linear", **settings):
+    return gate_kind(GateSettings(kind=kind, **{"rank": 6} | settings))
+
+
+def stacked(gates, kind="linear", device="cpu"):
+    return GateStack.concatenate(list(map(kind_of(kind).pack, gates)), torch.device(device))
+
+
+def known_share(gate, x, **settings):
+    return kind_of(**settings).is_known(gate, x).float().mean()
 
 
 def likeliest(gates, x):
-    metric = SharedMetric(gates, [1.0] * len(gates), 1)
-    return metric.likeness(x, list(map(metric.portrait, gates))).argmax(1)
+    metric = PooledMetric(gates, [1.0] * len(gates), 1)
+    return metric.similarities(x, list(map(metric.prototypes, gates))).argmax(1)
 
 
 @pytest.fixture
@@ -40,10 +48,9 @@ def fit(tmp_path):
     def call(features, groups, folds=None, kind="linear", shifts=(), **settings):
         (rows := Rows(tmp_path / str(next(numbers)))).append(features)
         folds = torch.arange(len(features)) % 5 if folds is None else folds
-        settings = GateSettings(kind=kind, **{"rank": 6} | settings)
         some = torch.arange(len(features) // 2)
-        forms = [Form(some, features[some] + shift) for shift in shifts]
-        return KINDS[kind].fit(GateData(rows, groups, folds, forms), settings)
+        shifted = [Augmentation(some, features[some] + shift) for shift in shifts]
+        return kind_of(kind, **settings).fit(GateData(rows, groups, folds, shifted))
 
     return call
 
@@ -58,9 +65,10 @@ def test_the_error_is_that_of_the_best_regularised_code(fit):
     residuals = probes[:, None] - means
     codes = residuals @ decoder.T @ torch.linalg.inv(decoder @ decoder.T + torch.eye(6))
     expected = (residuals - codes @ decoder).square().sum(2) + codes.square().sum(2)
-    errors = LinearGates.one(gate).errors(probes)[:, 0]
+    errors = kind_of().score(gate, probes)
     assert torch.allclose(errors, gate["scale"] * expected.amin(1), rtol=2e-3)
-    assert torch.allclose(spread(gate, 1).T @ spread(gate, 1), decoder.T @ decoder, atol=1e-3)
+    factor = covariance_factor(gate, 1)
+    assert torch.allclose(factor.T @ factor, decoder.T @ decoder, atol=1e-3)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -68,8 +76,8 @@ def test_the_error_is_that_of_the_best_regularised_code(fit):
 def test_stacked_gates_score_as_they_do_alone(fit, kind, device):
     gates = [fit(*cloud(w, 60, groups=w + 2), kind=kind, rank=WIDTH)[0] for w in range(3)]
     probes = torch.cat([cloud(w, 5, seed=1, groups=w + 2)[0] for w in range(3)])
-    together = stacked(gates, KINDS[kind], device).errors(probes)
-    alone = torch.cat([KINDS[kind].one(gate).errors(probes) for gate in gates], 1)
+    together = stacked(gates, kind, device).errors(probes)
+    alone = torch.stack([kind_of(kind).score(gate, probes) for gate in gates], 1)
     assert torch.allclose(together, alone, atol=1e-3)
     assert together.argmin(1).tolist() == torch.arange(3).repeat_interleave(5).tolist()
 
@@ -84,26 +92,26 @@ def test_gates_of_very_different_sizes_give_comparable_errors(fit):
 
 def test_a_gate_recognises_fresh_inputs_of_its_own_task_only(fit):
     gate, _ = fit(*cloud(0, 300))
-    own, other = (recognises(gate, cloud(world, 1000, seed=1)[0], ()) for world in (0, 1))
-    assert 0.94 < own.float().mean() < 1
-    assert other.float().mean() < 0.05
+    own, other = (known_share(gate, cloud(world, 1000, seed=1)[0]) for world in (0, 1))
+    assert 0.94 < own < 1
+    assert other < 0.05
 
 
-def test_a_gate_recognises_its_inputs_in_another_form_only_if_told_of_it(fit):
+def test_a_gate_recognises_augmented_inputs_only_if_fitted_with_that_augmentation(fit):
     shift = torch.ones(WIDTH)
     shifted = cloud(0, 500, seed=1)[0] + shift
     plain, told = (fit(*cloud(0, 300), shifts=shifts)[0] for shifts in ([], [shift]))
-    assert recognises(plain, shifted, ()).float().mean() < 0.05
-    assert recognises(told, shifted, ()).float().mean() > 0.9
+    assert known_share(plain, shifted) < 0.05
+    assert known_share(told, shifted) > 0.9
 
 
-def test_strangeness_in_a_quiet_part_of_the_features_is_noticed(fit):
+def test_novelty_in_a_low_variance_part_of_the_features_is_noticed(fit):
     quiet = torch.cat([torch.ones(12), torch.full((12,), 0.02)])
     (x, groups), (fresh, _) = cloud(0, 300), cloud(0, 200, seed=1)
     strange = fresh * quiet + 0.1 * (quiet < 1)
     whole, parted = (
-        recognises(fit(x * quiet, groups, joints=joints)[0], strange, joints).float().mean()
-        for joints in [(), (12,)]
+        known_share(fit(x * quiet, groups, feature_splits=at)[0], strange, feature_splits=at)
+        for at in [(), (12,)]
     )
     assert parted < 0.1 < 0.8 < whole
 
@@ -116,7 +124,7 @@ def test_nothing_is_fitted_to_the_users_validation_data(fit):
     assert torch.equal(both["means"], fit(x, groups, folds)[0]["means"])
 
 
-def test_a_shared_metric_tells_look_alike_tasks_apart_better_than_their_own_gates(fit):
+def test_a_pooled_metric_tells_look_alike_tasks_apart_better_than_their_own_gates(fit):
     """Five tasks of four classes each, all with the same spread and too few samples to learn it."""
     generator = torch.Generator().manual_seed(0)
     means = 0.3 * torch.randn(20, 100, generator=generator)
@@ -133,13 +141,13 @@ def test_a_shared_metric_tells_look_alike_tasks_apart_better_than_their_own_gate
     assert (likeliest(gates, x) != classes // 4).sum() < alone / 2
 
 
-def test_a_form_that_makes_a_task_anothers_twin_is_left_to_the_other(fit):
+def test_an_augmentation_that_makes_a_task_anothers_twin_is_left_to_the_other(fit):
     shift = torch.ones(WIDTH)
     (x, groups), (twin, _), (fresh, _) = (cloud(0, 300, seed) for seed in range(3))
     gates = [fit(x, groups, shifts=[shift, -shift])[0], fit(twin + shift, groups)[0]]
     assert likeliest(gates, fresh + shift).float().mean() > 0.95
     assert likeliest(gates, fresh).float().mean() < 0.05
-    assert len(SharedMetric(gates, [1.0, 1.0], 1).portrait(gates[0]).centres) == 2
+    assert len(PooledMetric(gates, [1.0, 1.0], 1).prototypes(gates[0]).centroids) == 2
 
 
 def test_what_all_of_a_tasks_groups_share_tells_it_from_one_with_the_same_groups(fit, monkeypatch):
@@ -155,12 +163,12 @@ def test_what_all_of_a_tasks_groups_share_tells_it_from_one_with_the_same_groups
     gates = [fit(*draw(80, side), rank=40)[0] for side in (-1, 1)]
     x, truth = torch.cat([draw(500, side)[0] for side in (-1, 1)]), torch.arange(1000) // 500
     mistakes = (likeliest(gates, x) != truth).sum()
-    monkeypatch.setattr("orchestrator.gating.rivalry.WHOLE_TASK_WEIGHT", 0)
+    monkeypatch.setattr("orchestrator.gating.kinds.linear.reranker.CENTROID_WEIGHT", 0)
     assert mistakes < 0.85 * (likeliest(gates, x) != truth).sum()
 
 
 @pytest.mark.parametrize(("camera", "least", "most"), [(0, 0, 0.25), (0.5, 0.6, 1)])
-def test_tasks_are_apart_only_by_more_than_the_luck_of_their_groups(fit, camera, least, most):
+def test_a_centroid_counts_only_beyond_the_sampling_variance_of_classes(fit, camera, least, most):
     """Four tasks draw their classes from one source, and each may have a camera of its own."""
     generator, labels = torch.Generator().manual_seed(0), torch.arange(160) % 8
 
@@ -169,8 +177,8 @@ def test_tasks_are_apart_only_by_more_than_the_luck_of_their_groups(fit, camera,
         return fit(0.5 * means[labels] + camera * look + 0.3 * noise, labels)[0]
 
     gates = [task() for _ in range(4)]
-    metric = SharedMetric(gates, [1.0] * 4, 1)
-    assert all(least <= metric.portrait(gate).apart <= most for gate in gates[1:])
+    metric = PooledMetric(gates, [1.0] * 4, 1)
+    assert all(least <= metric.prototypes(gate).centroid_reliability <= most for gate in gates[1:])
 
 
 def test_tasks_of_one_group_each_are_told_apart(fit):
@@ -194,7 +202,8 @@ def test_tasks_with_one_mean_but_other_directions_take_nothing_from_each_other(f
     def share(world):
         (rows := Rows(tmp_path / f"world {world}")).append(x := centred(world, seed=1))
         data = GateData(rows, groups, torch.arange(300) % 5)
-        return shares_taken({"old": old}, fit(x, groups)[0], data, GateSettings(rank=6))["old"]
+        new = fit(x, groups).weights
+        return kind_of().estimate_forgetting({"old": OldGate(old, 300)}, new, data)["old"]
 
     old, _ = fit(centred(0, seed=0), groups := torch.zeros(300, dtype=torch.long))
     assert (share(0), share(1)) == (pytest.approx(0.5, abs=0.1), pytest.approx(0, abs=0.05))

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from orchestrator.gating.gaussian import GaussianGates
+from orchestrator.gating.kinds.base import GateStack
+from orchestrator.gating.kinds.gaussian import GaussianGate
 from workloads.base import GateData
 from workloads.rows import Rows
 from workloads.settings import GateSettings
@@ -14,13 +15,15 @@ def draw(seed, slope=1.0, noise=0.1, count=500):
 
 @pytest.fixture
 def routes(tmp_path_factory):
+    kind = GaussianGate(GateSettings(rank=4))
+
     def fit(features):
         (rows := Rows(tmp_path_factory.mktemp("gate") / "features")).append(features)
         folds = torch.arange(len(features)) % 5
         data = GateData(rows, torch.zeros_like(folds), folds)
-        return GaussianGates.one(GaussianGates.fit(data, GateSettings(rank=4))[0])
+        return kind.pack(kind.fit(data).weights)
 
-    return lambda tasks, x: GaussianGates.join(list(map(fit, tasks))).errors(x).argmin(1).float()
+    return lambda tasks, x: GateStack.concatenate([*map(fit, tasks)]).errors(x).argmin(1).float()
 
 
 def test_units_and_offsets_do_not_matter(routes):

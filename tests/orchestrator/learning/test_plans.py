@@ -1,9 +1,9 @@
 from orchestrator.learning.options import LearnOptions
 from orchestrator.learning.plans import alternatives
-from workloads.base import Choices, Plan, SavedExpert
+from workloads.base import Plan, SavedExpert, SearchSpace
 
 PARENT = SavedExpert({}, {})
-CHOICES = Choices(depths=[2, 6], inherited_depth=4)
+CHOICES = SearchSpace(depths=[2, 6], inherited_depth=4)
 
 
 def plans(default, choices=CHOICES, **options):
@@ -20,11 +20,11 @@ def test_a_search_covers_depth_rate_method_and_weight_without_repeats():
 
 
 def test_what_the_user_fixed_is_not_varied():
-    found = plans(Plan(PARENT, insist=True), transfer="finetune", depth=5)
+    found = plans(Plan(PARENT, force_parent=True), transfer="finetune", depth=5)
     assert [(plan.depth, plan.transfer) for plan in found] == [(5, "finetune")] * 3
     assert all(plan.parent for plan in found)
 
 
 def test_a_parent_with_nothing_to_pass_on_is_not_tried():
-    found = plans(Plan(PARENT, "lwf"), Choices([2], inherited_depth=None))
+    found = plans(Plan(PARENT, "lwf"), SearchSpace([2], inherited_depth=None))
     assert [(plan.parent, plan.transfer) for plan in found] == [(None, "finetune")] * 3

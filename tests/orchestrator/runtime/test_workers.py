@@ -4,7 +4,7 @@ from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
 
 from orchestrator import ExpertGateError
 from orchestrator.runtime.cluster import connected
-from orchestrator.runtime.nodes import Node, attainable
+from orchestrator.runtime.nodes import Node, max_cluster
 from orchestrator.runtime.workers import plan_workers
 
 MIXED = [Node(4), Node(32, 4), Node(8, 1)]
@@ -22,7 +22,7 @@ MIXED = [Node(4), Node(32, 4), Node(8, 1)]
     ],
 )
 def test_workers_get_the_most_cpus_with_which_they_all_fit(number, gpu, nodes, planned):
-    assert plan_workers(number, gpu, nodes) == planned
+    assert plan_workers(number, gpu, nodes)[:3] == planned
 
 
 @pytest.mark.parametrize(
@@ -45,10 +45,10 @@ def test_nodes_that_an_autoscaler_can_add_are_counted(cluster):
         NodeGroupConfig(resources={"CPU": 8, "GPU": 1}, max_count=3),
     ]
     with connected(cluster):
-        assert len(attainable()) == 1
+        assert len(max_cluster()) == 1
         report = ray._private.worker.global_worker.gcs_client.report_cluster_config
         report(ClusterConfig(node_group_configs=groups).SerializeToString())
         try:
-            assert attainable() == [Node(2), *[Node(8, 1)] * 3]
+            assert max_cluster() == [Node(2), *[Node(8, 1)] * 3]
         finally:
             report(ClusterConfig().SerializeToString())

@@ -1,8 +1,8 @@
 import pytest
 
-from orchestrator.experts import Experts
-from orchestrator.gating.shard import GateShard
-from orchestrator.serving.live import Live
+from orchestrator.gating.router import Router
+from orchestrator.inference.experts import ExpertCache
+from orchestrator.serving.watcher import VersionWatcher
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
 
@@ -14,10 +14,10 @@ def store(learned_copy):
 
 @pytest.fixture
 def experts(store):
-    return Experts(store, load_workload(store))
+    return ExpertCache(store, load_workload(store))
 
 
 @pytest.fixture
-def live(store, experts):
+def watcher(store, experts):
     """With the gates in this process."""
-    return Live(store.snapshot(), GateShard(store.root), experts)
+    return VersionWatcher(store.snapshot(), Router(store.root), experts)

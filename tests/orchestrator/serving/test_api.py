@@ -11,10 +11,10 @@ import uvicorn
 from PIL import Image
 
 from orchestrator import Ensemble
-from orchestrator.serving.api import build_api
-from orchestrator.serving.engine import Engine
-from orchestrator.serving.limits import AT_ONCE
-from orchestrator.serving.metrics import Tally
+from orchestrator.serving.batcher import Batcher, Decoder
+from orchestrator.serving.http.app import build_api
+from orchestrator.serving.http.limits import AT_ONCE
+from orchestrator.serving.metrics import MetricsBuffer
 from orchestrator.serving.service import Service
 from tests.support import encoded, eventually, file_of, glyphs, shapes
 
@@ -33,9 +33,10 @@ def serving(api):
 
 
 @pytest.fixture
-def start(live, experts):
+def start(watcher, experts):
     def serve(timeout=60):
-        service = Service(live, Engine(experts, tally := Tally(), 2), tally, timeout)
+        decoder = Decoder(experts.workload, metrics := MetricsBuffer(), cores=2)
+        service = Service(watcher, decoder, Batcher(), metrics, timeout)
         return stack.enter_context(serving(build_api(service, None, bytes)))
 
     with ExitStack() as stack:
@@ -90,9 +91,9 @@ def test_with_no_key_only_loopback_names_are_answered(start):
     assert {host: post(url, headers={"Host": host}).status_code for host in hosts} == hosts
 
 
-def test_an_ensemble_of_no_tasks_knows_nothing(start, live, store):
+def test_an_ensemble_of_no_tasks_knows_nothing(start, watcher, store):
     Ensemble.open(store.root).rollback(0)
-    live.refresh()
+    watcher.refresh()
     unknown = {"known": False, "task": None, "label": None, "nearest": None}
     assert post(start()).json() == {"input": "body", **unknown, "version": 4}
 
@@ -131,7 +132,18 @@ def test_a_damaged_gate_fails_only_its_own_inputs_and_health_says_so(start, stor
     file.write_bytes(b"damaged")
     url, seven = start(), encoded(glyphs("7", 1)[0][0])
     assert post(url, seven).status_code == 503
+    assert post(url, None, files=[("file", seven), ("file", b"junk")]).status_code == 503
     bad, good = post(url, None, files=[("file", seven), ("file", IMAGE)]).json()
     assert (file.name in bad["error"], good["label"]) == (True, "triangle")
     health = requests.get(f"{url}/healthz", timeout=60).json()
     assert (health["status"], file.name in health["problem"]) == ("degraded", True)
+
+
+def test_an_unexpected_failure_is_json_too_and_reveals_nothing(start, experts, monkeypatch):
+    url, encode = start(), experts.workload.encode
+    monkeypatch.setattr(experts.workload, "encode", lambda batch: {}["a secret"])
+    reply = post(url)
+    assert (reply.status_code, reply.json()["code"]) == (500, "internal_error")
+    assert "secret" not in reply.text
+    monkeypatch.setattr(experts.workload, "encode", encode)
+    assert post(url).ok

@@ -1,3 +1,4 @@
+import logging
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -25,12 +26,12 @@ def test_another_host_is_refused_without_a_key(learned):
 def test_a_port_in_use_is_refused(learned):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         server = Ensemble.open(learned).serve(port=taken.getsockname()[1])
-        with pytest.raises(ExpertGateError, match="another --port"):
+        with pytest.raises(ExpertGateError, match="another `port`"):
             server.__enter__()
 
 
 def test_a_port_is_refused_to_a_second_server_before_the_first_listens():
-    with claimed_port("127.0.0.1", 0) as port, pytest.raises(ExpertGateError, match="--port"):
+    with claimed_port("127.0.0.1", 0) as port, pytest.raises(ExpertGateError, match="`port`"):
         claimed_port("127.0.0.1", port).__enter__()
     with claimed_port("127.0.0.1", port) as again:
         assert again == port
@@ -156,3 +157,12 @@ def test_a_killed_replica_comes_back_at_the_sound_version_and_load_adds_another(
         with steady_load(url, [image], clients=48, pause=0) as replies:
             eventually(lambda: versions(url) == [5, 5])
         assert {reply.json()["label"] for _, reply in replies} == {"triangle"}
+
+
+@pytest.mark.ray
+def test_serve_takes_a_version_and_passes_on_its_replicas_log(learned, cluster, caplog):
+    caplog.set_level(logging.DEBUG, "orchestrator")
+    with Ensemble.open(learned, address=cluster).serve(port=0, at=1) as url:
+        reply = requests.post(f"{url}/predict", encoded(shapes(1)[0][0]), timeout=300)
+        eventually(lambda: "The experts stage took" in caplog.text)
+    assert (reply.json()["version"], reply.json()["gate"]) == (1, {"shapes": 1})

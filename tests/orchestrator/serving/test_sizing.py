@@ -3,13 +3,13 @@ import pytest
 from orchestrator import ExpertGateError
 from orchestrator.runtime.nodes import Node
 from orchestrator.serving.settings import ServeSettings
-from orchestrator.serving.sizing import size
+from orchestrator.serving.sizing import plan_replicas
 
 CPU, GPUS = Node(8), Node(8, 2)
 
 
 def sized(nodes, **options):
-    return size(ServeSettings(store="any", **options), nodes)
+    return plan_replicas(ServeSettings(store="any", **options), nodes)
 
 
 def test_by_default_there_is_at_most_a_replica_for_each_gpu_or_else_each_node():
@@ -23,5 +23,5 @@ def test_replicas_that_cannot_fit_are_refused_with_the_numbers():
         sized([GPUS], gpus=0.4, replicas=5)
     with pytest.raises(ExpertGateError, match="0 GPUs"):
         sized([CPU], gpus=0.5)
-    with pytest.raises(ExpertGateError, match="below the 3"):
+    with pytest.raises(ExpertGateError, match="`max_replicas` is 2, below the 3"):
         sized([CPU], replicas=3, max_replicas=2)

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from orchestrator import Ensemble, ExpertGateError
-from orchestrator.scratch import cache_root
+from orchestrator.data.scratch import cache_root
 from orchestrator.store.bucket import Bucket
 from orchestrator.store.store import Store
 from tests.orchestrator.store.operations import add, create

@@ -14,6 +14,7 @@ from workloads.base import Data
 from workloads.classification.data.sources import read_split
 from workloads.classification.survey import survey
 from workloads.errors import ExpertGateError
+from workloads.spelling import command_line_spelling
 
 PNG = encoded(glyphs("0", 1)[0][0])
 PETS = {f"{number}.png": "cat" if number < 6 else "dog" for number in range(12)}
@@ -73,11 +74,14 @@ def surveyed(source, **options):
 
 
 def notes(source, **options):
-    return "\n".join(surveyed(source, **options).notes)
+    """The warnings, as the command line words them."""
+    with command_line_spelling():
+        return "\n".join(surveyed(source, **options).notes)
 
 
 def refusal(source, pattern, **options):
-    with pytest.raises(ExpertGateError, match=pattern) as caught:
+    """The error's message, as the command line words it."""
+    with command_line_spelling(), pytest.raises(ExpertGateError, match=pattern) as caught:
         surveyed(source, **options)
     return str(caught.value)
 

@@ -25,7 +25,7 @@ def build(name, size=64, weights=None):
     ("name", "options", "blocks"),
     [("vit_small_patch14_dinov2.lvd142m", {"img_size": 56}, 13), ("resnet18.a1_in1k", {}, 9)],
 )
-def test_the_blocks_are_the_pretrained_model_and_resume_at_any_joint(name, options, blocks):
+def test_the_blocks_are_the_pretrained_model_and_resume_at_any_depth(name, options, blocks):
     images = torch.randn(2, 3, 56, 56)
     expected = timm.create_model(name, pretrained=True, **options).eval().forward_features(images)
     backbone = build(name, 56)
@@ -81,8 +81,9 @@ def test_a_pickle_is_not_run(tmp_path):
 def test_weights_that_cannot_be_had_are_not_replaced_by_random_ones(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    with pytest.raises(ExpertGateError, match=r"could not be fetched.*--weights"):
+    with pytest.raises(ExpertGateError, match=r"could not be fetched.*`weights`") as raised:
         build("resnet18.a1_in1k")
+    assert raised.value.code == "download_failed"
 
 
 def test_a_misspelt_name_gets_a_suggestion():

@@ -9,7 +9,7 @@ from orchestrator.store.tensors import load_workload
 from tests.support import shapes
 from workloads.base import VALIDATION_ONLY, Data
 from workloads.batching import in_process
-from workloads.classification.folds import assign_folds, notes_on
+from workloads.classification.folds import assign_folds, data_warnings
 
 IMAGES = st.lists(st.integers(0, 40), min_size=10)
 
@@ -37,16 +37,16 @@ def test_the_users_validation_split_is_kept_apart():
     assert [fold == VALIDATION_ONLY for fold in assigned] == [False, False, True]
 
 
-def test_a_copy_in_the_users_validation_split_joins_its_twin_and_is_reported():
-    aside = [False, False, False, True, True]
-    assigned = assign_folds([0, 0, 1, 0, 1], [b"a", b"b", b"c", b"d", b"c"], aside)
+def test_a_duplicate_in_the_users_validation_split_is_trained_on_and_reported():
+    validation_only = [False, False, False, True, True]
+    assigned = assign_folds([0, 0, 1, 0, 1], [b"a", b"b", b"c", b"d", b"c"], validation_only)
     assert assigned[3:] == [VALIDATION_ONLY, assigned[2]]
-    copies, lacking = notes_on(list("xxyxy"), list("abcdc"), assigned, aside)
+    copies, lacking = data_warnings(list("xxyxy"), list("abcdc"), assigned, validation_only)
     assert "repeats 1 of the training images" in copies
     assert "not measured: 'y'." in lacking
 
 
-def test_other_forms_match_their_samples_though_the_data_reshuffles(blank, tmp_path):
+def test_augmentations_match_their_samples_though_the_data_reshuffles(blank, tmp_path):
     class Reshuffling(list):
         def __iter__(self):
             return iter(shuffler.sample(self[:], len(self)))
@@ -57,11 +57,11 @@ def test_other_forms_match_their_samples_though_the_data_reshuffles(blank, tmp_p
     samples = workload.cache(
         Data(Reshuffling(already_grey)), tmp_path, lambda _: None, in_process(workload)
     )
-    grey = samples.forms[0]
+    grey = samples.augmentations[0]
     nearest = torch.cdist(grey.features, samples.features[torch.arange(16)]).argmin(1)
     assert nearest.tolist() == grey.rows.tolist() == list(range(16))
 
 
 def test_an_image_in_two_classes_is_reported():
-    [note] = notes_on(list("xxyy"), list("abac"), [0] * 4, [False] * 4)
+    [note] = data_warnings(list("xxyy"), list("abac"), [0] * 4, [False] * 4)
     assert "also in another class: 1, such as in 'x' and 'y'" in note

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torchvision
 
-from orchestrator.data import name_tasks
+from orchestrator.data.naming import name_tasks
 from tests.support import installed
 from workloads.base import Data
 from workloads.classification.data.catalogue import DATA_SETS

@@ -7,7 +7,7 @@ import tracemalloc
 
 import pytest
 
-from orchestrator.archives import unpack
+from orchestrator.data.archives import unpack
 from tests.workloads.classification.layouts import (
     BY_NAME,
     CLASSES,

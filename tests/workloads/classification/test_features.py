@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from workloads.classification.features import average, centre, overall
+from workloads.classification.features import average_pool, centre_pool, global_pool
 
 GRID = torch.zeros(2, 4, 4, 3)
 GRID[:, 1:3, 1:3] = 8
@@ -18,6 +18,6 @@ TOKENS = torch.cat([torch.full((2, 1, 3), -1.0), GRID.flatten(1, 2)], 1)
         (torch.ones(2, 3), 0, [1, 1, 1]),
     ],
 )
-def test_summaries_find_the_space_in_any_layout(activation, prefix_tokens, expected):
-    for summary, value in zip((overall, average, centre), expected, strict=True):
-        assert summary(activation, prefix_tokens).tolist() == [[value] * 3] * 2
+def test_pooling_handles_every_layout(activation, prefix_tokens, expected):
+    for pool, value in zip((global_pool, average_pool, centre_pool), expected, strict=True):
+        assert pool(activation, prefix_tokens).tolist() == [[value] * 3] * 2

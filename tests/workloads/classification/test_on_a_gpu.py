@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from orchestrator.experts import Experts
+from orchestrator.inference.experts import ExpertCache
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
 
@@ -17,7 +17,7 @@ def test_pixels_arrive_whole_through_pinned_memory(learned):
 
 def test_an_expert_that_leaves_the_cache_frees_its_gpu_memory(learned):
     store = Store(learned)
-    experts, tasks = Experts(store, load_workload(store), max_bytes=1), store.snapshot().tasks
+    experts, tasks = ExpertCache(store, load_workload(store), max_bytes=1), store.snapshot().tasks
     before = torch.cuda.memory_allocated()
     experts[tasks["digits"]]
     assert torch.cuda.memory_allocated() > before

@@ -33,7 +33,7 @@ from tests.workloads.classification.layouts import (
 )
 from workloads.base import Data
 from workloads.classification.data.sources import read_inputs
-from workloads.classification.folds import notes_on
+from workloads.classification.folds import data_warnings
 from workloads.classification.survey import training_samples
 from workloads.errors import ExpertGateError
 
@@ -80,7 +80,7 @@ def column(choice=0, **classes):
 
 
 def skip(**classes):
-    return Remedy("--skip-unreadable", options={"skip_unreadable": True}, classes=classes)
+    return Remedy("skip-unreadable", options={"skip_unreadable": True}, classes=classes)
 
 
 def rewrite(advice, name="a.csv", content=LABELS, **classes):
@@ -304,7 +304,7 @@ FOLDERS = [
         "No training image of the class 'eel'",
         [CLASSES, {"eel/x.png": ""}],
         [
-            Remedy("Mend", add=["eel/x.png"], classes=SOUND | {"eel": 1}),
+            Remedy("Repair", add=["eel/x.png"], classes=SOUND | {"eel": 1}),
             instead("drop the class", "eel"),
         ],
         options={"skip_unreadable": True},
@@ -405,7 +405,7 @@ TABLES = [
     table(
         "cannot be read as Parquet",
         "PAR1",
-        rewrite("sound copy", "a.parquet", parquet(ROWS)),
+        rewrite("undamaged copy", "a.parquet", parquet(ROWS)),
         name="a.parquet",
     ),
     table(
@@ -694,6 +694,39 @@ def test_the_data_is_read_once_a_remedy_is_followed(tmp_path, monkeypatch, case,
     assert Counter(sample.truth for sample, held_out in samples if not held_out) == remedy.classes
 
 
+@pytest.mark.parametrize(
+    ("files", "options", "advice", "code"),
+    [
+        (["no_label/x.png"], {}, "`as_class=['no_label']`", "invalid_input"),
+        (["x.png", "y.jpg"], {}, "`exclude=['./*.jpg', './*.png']`", "invalid_input"),
+        (
+            [{"a.csv": sheet("file,kind", "{name},k{cat}")}],
+            {},
+            "`columns={'label': 'kind'}`",
+            "invalid_input",
+        ),
+        ([{"a.csv": LABELS}], {"images": Path("typo")}, "`images`", "invalid_option"),
+        (
+            [{"a.csv": LABELS}],
+            {"columns": {"image": "typo"}},
+            "`columns={'image': 'NAME'}`",
+            "invalid_option",
+        ),
+        ([], {"columns": {"lable": "x"}}, "image, label, split", "invalid_option"),
+        (
+            [{"a.csv": LABELS.replace("0.png,cat", "0.png,", 1)}],
+            {},
+            "`skip_unreadable=True`",
+            "invalid_input",
+        ),
+    ],
+)
+def test_in_python_a_refusal_names_arguments_and_has_a_code(tmp_path, files, options, advice, code):
+    with pytest.raises(ExpertGateError, match=re.escape(advice)) as caught:
+        surveyed(write(tmp_path, CLASSES, *files), **options)
+    assert (caught.value.code, " --" in str(caught.value)) == (code, False)
+
+
 @pytest.mark.parametrize("is_mended", [True, False], ids=["Mend it", "remove it"])
 def test_a_broken_link_is_mended_or_removed(tmp_path, is_mended):
     root = write(tmp_path / "pets", CLASSES)
@@ -757,7 +790,7 @@ def test_a_file_that_is_in_two_classes_is_named_before_training(tmp_path):
 
 
 def test_pixels_that_are_in_two_classes_are_named_by_a_file():
-    [note] = notes_on("xxyy", "abac", [0] * 4, [False] * 4, ["x/1.png", "x/2", "y/3", "y/4"])
+    [note] = data_warnings("xxyy", "abac", [0] * 4, [False] * 4, ["x/1.png", "x/2", "y/3", "y/4"])
     assert "(x/1.png)" in note
 
 
@@ -795,7 +828,9 @@ def test_a_torchvision_data_set_is_read_by_its_name_from_files_put_in_place(tmp_
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     monkeypatch.setattr(MNIST, "mirrors", [f"file://{tmp_path}/absent/"])
     refusal("torchvision:MINST", "Choose from .* MNIST")
-    refusal("torchvision:MNIST", f"put its files in {tmp_path}/datasets")
+    with pytest.raises(ExpertGateError, match=f"put its files in {tmp_path}/datasets") as caught:
+        surveyed("torchvision:MNIST")
+    assert caught.value.code == "download_failed"
     images = struct.pack(">4I", 0x803, 12, 2, 2) + bytes(range(48))
     labels = struct.pack(">2I", 0x801, 12) + bytes([0, 1] * 6)
     for split in ("train", "t10k"):

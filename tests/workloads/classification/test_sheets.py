@@ -53,7 +53,7 @@ def test_a_sheet_as_people_save_it_reads_as_the_clean_one(tmp_path, form):
         (CLEAN.replace("NA", ""), "line 3 has no usable label"),
         (CLEAN.replace("NA", "N, A"), "line 3 has more cells"),
         (CLEAN.replace("NA", '"NA'), "stray quote"),
-        ("path,site,kind\n0.png,a,b\n", "--column label=NAME"),
+        ("path,site,kind\n0.png,a,b\n", "`columns={'label': 'NAME'}`"),
         ("path,label,Label \n0.png,a,b\n".replace(",label", ",LABEL"), "two columns named"),
         ("path,label,split\n0.png,a,train\n1.png,a,later\n", "line 3 is in the split 'later'"),
         ("id,label\n17,a\n", "names no image file"),

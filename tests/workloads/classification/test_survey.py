@@ -23,11 +23,13 @@ def torn(tmp_path):
 
 
 def test_unreadable_images_are_named_and_skipped_only_when_asked(torn, blank):
-    with pytest.raises(ExpertGateError, match=r"(?s)0/gone\.png: .*1/9\.png: .*--skip-unreadable"):
+    with pytest.raises(
+        ExpertGateError, match=r"(?s)0/gone\.png: .*1/9\.png: .*skip_unreadable=True"
+    ):
         surveyed(torn)
     found = surveyed(torn, skip_unreadable=True)
     assert (found.samples, len(found.skipped)) == (15, 2)
-    task = learn_here(blank, "torn", Data(torn, skip_unreadable=True), depth=0)
+    task = learn_here(blank, "torn", torn, skip_unreadable=True, depth=0)
     assert task.details["samples"] == 15
 
 

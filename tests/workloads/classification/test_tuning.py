@@ -5,7 +5,7 @@ from orchestrator import Ensemble
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert, load_workload
 from tests.support import agree, glyphs, learn_here, stripes, write_folders
-from workloads.base import Data, Fit, Plan, SavedExpert
+from workloads.base import Data, FitResult, Plan, SavedExpert
 from workloads.batching import in_process
 from workloads.classification import backbone
 from workloads.classification.depths import depths_to_try
@@ -56,7 +56,7 @@ def test_the_more_error_a_head_leaves_the_deeper_the_branches_tried(accuracy, pa
     ("accuracy", "parent", "depths"), [(1, 1, [2]), (0.8, 4, [4, 9]), (0.8, 9, [9])]
 )
 def test_a_parent_that_was_asked_for_fits_in_each_depth_tried(accuracy, parent, depths):
-    plan = Plan(SavedExpert({}, {"depth": parent}), insist=True)
+    plan = Plan(SavedExpert({}, {"depth": parent}), force_parent=True)
     assert depths_to_try(plan, 13, accuracy) == depths
 
 
@@ -65,13 +65,13 @@ def test_a_branch_that_learns_nothing_is_dropped(blank):
     tried = []
 
     class Wiping:
-        agree = staticmethod(lambda choice: choice)
+        broadcast = staticmethod(lambda choice: choice)
 
-        def fit(self, lesson):
-            branch = lesson.objective.branch
+        def fit(self, spec):
+            branch = spec.objective.branch
             tried.append(branch.depth)
             torch.nn.init.zeros_(branch.head.weight)
-            return Fit(0, {})
+            return FitResult(0, {})
 
     pairs = [
         (image, label if n % 5 else "10"[int(label)])
@@ -86,7 +86,7 @@ def test_a_branch_that_learns_nothing_is_dropped(blank):
 
 
 def test_a_saved_expert_is_the_blend_that_was_validated(blank, tmp_path):
-    """With validation data set aside, nothing is fitted again after it is judged."""
+    """With validation data set aside, nothing is fitted again after it is validated."""
     write_folders(tmp_path / "task" / "train", glyphs("0689BS", 5))
     write_folders(tmp_path / "task" / "val", held_out := glyphs("0689BS", 15, seed=1))
     task = learn_here(blank, "task", tmp_path / "task", depth=3)

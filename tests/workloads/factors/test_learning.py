@@ -7,9 +7,9 @@ from benchmarks.workloads.factors import score
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert
 from tests.support import learn_here
-from workloads.factors import worlds
-from workloads.factors.selectivity import Discrete
-from workloads.pictures import as_text
+from workloads.factors import gridworld
+from workloads.factors.selectivity import DiscreteSelectivity
+from workloads.pictures import to_base64
 
 STEPS = 700
 
@@ -18,13 +18,16 @@ STEPS = 700
 def logs(tmp_path_factory):
     root = tmp_path_factory.mktemp("logs")
     return {
-        name: worlds.write_log(root / f"{name}.parquet", name, 2000, 0) for name in worlds.WORLDS
+        name: gridworld.write_log(root / f"{name}.parquet", name, 2000, 0)
+        for name in gridworld.WORLDS
     }
 
 
 @pytest.fixture(scope="module")
-def ensemble(teach, logs):
-    return teach("factors", {name: logs[name] for name in ("square", "ring")}, "lwf", steps=STEPS)
+def ensemble(learn_ensemble, logs):
+    return learn_ensemble(
+        "factors", {name: logs[name] for name in ("square", "ring")}, "lwf", steps=STEPS
+    )
 
 
 def scores(ensemble):
@@ -39,13 +42,18 @@ def test_three_factors_are_found_and_actions_recovered(ensemble):
     assert found["MIG"] > 0.8
 
 
-def test_without_selectivity_the_factors_are_mixed(teach, logs, monkeypatch):
-    monkeypatch.setattr(Discrete, "weight", 0)
-    assert scores(teach("factors", {"square": logs["square"]}, steps=STEPS, factors=3))["MIG"] < 0.6
+def test_without_selectivity_the_factors_are_mixed(learn_ensemble, logs, monkeypatch):
+    monkeypatch.setattr(DiscreteSelectivity, "weight", 0)
+    assert (
+        scores(learn_ensemble("factors", {"square": logs["square"]}, steps=STEPS, factors=3))["MIG"]
+        < 0.6
+    )
 
 
-def test_the_continuous_form_finds_three_directions(teach, logs):
-    found = scores(teach("factors", {"square": logs["square"]}, form="continuous", factors=3))
+def test_the_continuous_form_finds_three_directions(learn_ensemble, logs):
+    found = scores(
+        learn_ensemble("factors", {"square": logs["square"]}, form="continuous", factors=3)
+    )
     assert found["factors"] == 3
     assert found["worst correlation"] > 0.95
 
@@ -63,12 +71,16 @@ def test_a_child_s_factors_keep_their_meaning(ensemble, logs):
 
 
 def test_queries(ensemble):
-    start, end = (worlds.draw("ring", np.array(state)) for state in [(1, 1, 2), (4, 0, 2)])
-    query = {"state": as_text(start), "actions": ["right"] * 3 + ["up"], "next_state": as_text(end)}
+    start, end = (gridworld.draw("ring", np.array(state)) for state in [(1, 1, 2), (4, 0, 2)])
+    query = {
+        "state": to_base64(start),
+        "actions": ["right"] * 3 + ["up"],
+        "next_state": to_base64(end),
+    }
     asked, seen, strange, wrong, shape = ensemble.predict(
         json.dumps(query).encode(),
         end,
-        worlds.draw("inverted", np.array((1, 1, 2))),
+        gridworld.draw("inverted", np.array((1, 1, 2))),
         {"state": start, "actions": ["jump"]},
         {"state": [1, 2]},
     )
@@ -79,7 +91,7 @@ def test_queries(ensemble):
     assert "a picture of 11x11, not a list of 2 numbers" in shape["error"]
 
 
-def test_states_can_be_vectors_in_any_units(teach, logs, tmp_path):
+def test_states_can_be_vectors_in_any_units(learn_ensemble, logs, tmp_path):
     rng, moves = np.random.default_rng(0), {"a": (1, 0), "b": (-1, 0), "c": (0, 1), "d": (0, -1)}
     mix, lines = np.array([[1, 300, 0.002], [1, -200, 0.001]]), ["state;action;next_state"]
     for action in rng.choice(list(moves), 1000):
@@ -88,7 +100,7 @@ def test_states_can_be_vectors_in_any_units(teach, logs, tmp_path):
             f"{(place @ mix).tolist()};{action};{((place + moves[action]) @ mix).tolist()}"
         )
     (tmp_path / "log.csv").write_text("\n".join(lines))
-    ensemble = teach("factors", {"square": logs["square"]}, steps=10, factors=2)
+    ensemble = learn_ensemble("factors", {"square": logs["square"]}, steps=10, factors=2)
     task = learn_here(ensemble.path, "plane", tmp_path / "log.csv", options={"steps": 400})
     assert (task.parent, len(task.details["factors"])) == (None, 2)
     [answer] = ensemble.predict({"state": [3, 3] @ mix, "actions": ["a", "c"]})

@@ -6,7 +6,7 @@ from PIL import Image
 from tests.support import encoded
 from workloads.base import Data
 from workloads.errors import ExpertGateError
-from workloads.factors.cache import Experience
+from workloads.factors.cache import TransitionCache
 from workloads.factors.logs import read_transitions
 from workloads.factors.queries import to_query
 from workloads.factors.workload import Factors
@@ -39,7 +39,7 @@ def test_an_action_that_does_nothing_is_reported(tmp_path):
     data = write(tmp_path, {"action": 7, "next_state": [119, 0.0]})
     notes = Factors({}, {}).cache(data, tmp_path, lambda _: None, None).notes
     assert notes == ["The action '7' never changes the state."]
-    assert Experience(tmp_path).chances[-1] == pytest.approx(1 / 120)
+    assert TransitionCache(tmp_path).propensities[-1] == pytest.approx(1 / 120)
 
 
 def test_a_spreadsheet_of_paths(tmp_path):
@@ -48,7 +48,7 @@ def test_a_spreadsheet_of_paths(tmp_path):
     text = "My log\n\nState;Move;Next State;Behaviour prob\n0.png;up;255.png;0,25\n"
     (tmp_path / "log.csv").write_text(text)
     [row] = read_transitions(Data(tmp_path, {"action": "move"}), "train")
-    assert (row.state.max(), row.action, row.next_state.min(), row.chance) == (0, "up", 1, 0.25)
+    assert (row.state.max(), row.action, row.next_state.min(), row.propensity) == (0, "up", 1, 0.25)
 
 
 def test_a_first_row_without_states_is_named(tmp_path):

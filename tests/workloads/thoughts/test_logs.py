@@ -10,7 +10,7 @@ VALUES = [[0.5, 20], [1.5, 21], [-2.25, 22]]
 
 def read(source, **columns):
     source = source.encode() if isinstance(source, str) else source
-    return [(list(own.names), own.values.tolist()) for own in read_log(source, columns)]
+    return [(list(segment.names), segment.values.tolist()) for segment in read_log(source, columns)]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_json_rows_are_sorted_by_their_steps_too():
     assert to_query({"rows": rows}).rows.tolist() == [[3, 4], [1, 2]]
 
 
-def test_episodes_and_gaps_part_the_rows():
+def test_episodes_and_gaps_split_the_rows():
     rows = ["1,0", "2,0", "1,1", "2,1", "1,2", "1,7"]
     text = "run,step,a,b\n" + "".join(f"{row},{n},0\n" for n, row in enumerate(rows))
     assert [[a for a, _ in values] for _, values in read(text)] == [[0, 2, 4], [5], [1, 3]]

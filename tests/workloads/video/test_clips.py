@@ -14,7 +14,7 @@ from workloads.base import Data
 from workloads.errors import ExpertGateError
 from workloads.video import decoding
 from workloads.video.clips import read_clips
-from workloads.video.demo import film, write_video
+from workloads.video.demo import render_scene, write_video
 from workloads.video.workload import Video
 
 
@@ -44,7 +44,7 @@ def test_frame_2_comes_before_frame_10(tmp_path, name):
     assert levels(write_frames(tmp_path, range(1, 13), name)) == [list(range(1, 13))]
 
 
-def test_folders_and_prefixes_part_clips_and_name_splits(tmp_path):
+def test_folders_and_prefixes_separate_clips_and_name_splits(tmp_path):
     write_frames(tmp_path / "Train", range(0, 6, 2), "a{}.png")
     write_frames(tmp_path / "Train", range(3), "b{}.png")
     write_frames(tmp_path / "test" / "c", range(7, 9))
@@ -76,7 +76,7 @@ def test_faults_are_named(tmp_path):
 
 @pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".mov", ".avi", ".gif"])
 def test_the_end_of_a_video_is_that_of_decoding_it_whole(tmp_path, suffix):
-    path, (first, *rest) = tmp_path / f"clip{suffix}", film("sea", 300, 0)
+    path, (first, *rest) = tmp_path / f"clip{suffix}", render_scene("sea", 300, 0)
     if suffix == ".gif":
         first.save(path, save_all=True, append_images=rest[:30], duration=100)
     else:
@@ -99,7 +99,7 @@ def test_a_phone_s_video_is_turned_upright(tmp_path):
 
 
 def test_a_playlist_opens_nothing(tmp_path):
-    clip = write_video(tmp_path / "clip.mp4", film("sea", 5, 0))
+    clip = write_video(tmp_path / "clip.mp4", render_scene("sea", 5, 0))
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}/a.ts"
         for body in (
@@ -115,7 +115,7 @@ def test_a_playlist_opens_nothing(tmp_path):
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_PIXELS", 1000), ("MAX_DECODED_PIXELS", 10**6)])
 def test_a_video_past_a_limit_is_refused(tmp_path, monkeypatch, limit, value):
-    clip = write_video(tmp_path / "clip.mp4", film("sea", 40, 0))
+    clip = write_video(tmp_path / "clip.mp4", render_scene("sea", 40, 0))
     monkeypatch.setattr(decoding, limit, value)
     with pytest.raises(ExpertGateError, match=r"megapixels|no key frame"):
         Video({}, {}).prepare(clip)

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from PIL import Image
 
 from tests.support import json_lines, learn_here, run
-from workloads.video.demo import film, write_video
-from workloads.video.network import SIZE, TAPS, apply_filters
+from workloads.video.demo import render_scene, write_video
+from workloads.video.network import KERNEL, SIZE, apply_filters
 from workloads.video.training import prediction_loss, windows
 
 
@@ -13,28 +13,28 @@ from workloads.video.training import prediction_loss, windows
 def scenes(tmp_path_factory):
     root = tmp_path_factory.mktemp("scenes")
     for name in ("sea", "lava"):
-        write_video(root / name / "train.mp4", film(name, 60, seed=0))
-        write_video(root / name / "test.mp4", film(name, 12, seed=1))
+        write_video(root / name / "train.mp4", render_scene(name, 60, seed=0))
+        write_video(root / name / "test.mp4", render_scene(name, 12, seed=1))
     return {name: root / name for name in ("sea", "lava")}
 
 
 @pytest.fixture(scope="module")
-def ensemble(teach, scenes):
-    return teach("video", scenes, steps=120)
+def ensemble(learn_ensemble, scenes):
+    return learn_ensemble("video", scenes, steps=120)
 
 
 def test_each_block_gets_its_own_filter():
     generator = torch.Generator().manual_seed(0)
     frame = torch.rand(2, 3, SIZE, SIZE, generator=generator)
-    filters = torch.rand(2, TAPS**2, SIZE // 2, SIZE // 2, generator=generator)
-    patches = F.unfold(F.pad(frame, [4] * 4, "replicate"), TAPS).view(2, 3, -1, SIZE, SIZE)
+    filters = torch.rand(2, KERNEL**2, SIZE // 2, SIZE // 2, generator=generator)
+    patches = F.unfold(F.pad(frame, [4] * 4, "replicate"), KERNEL).view(2, 3, -1, SIZE, SIZE)
     plain = (patches * F.interpolate(filters, scale_factor=2)[:, None]).sum(2)
     torch.testing.assert_close(apply_filters(filters, frame), plain)
 
 
 def test_the_loss_is_first_the_root_mean_square_and_then_l1():
-    misses = torch.tensor([0.0, 0, 0, 2])
-    losses = [float(prediction_loss(misses, torch.zeros(4), done)) for done in (0.4, 0.6)]
+    errors = torch.tensor([0.0, 0, 0, 2])
+    losses = [float(prediction_loss(errors, torch.zeros(4), done)) for done in (0.4, 0.6)]
     assert losses == [1, 0.5]
 
 
@@ -48,13 +48,13 @@ def test_no_frame_that_validates_is_trained_on_and_no_window_spans_two_clips():
 def test_the_experts_beat_copying_and_the_gates_choose_them(ensemble, scenes):
     metrics = ensemble.evaluate(scenes)
     assert metrics["routing_accuracy"] == 1
-    assert max(own["l1_ratio"] for own in metrics["tasks"].values()) < 0.8
+    assert max(task["l1_ratio"] for task in metrics["tasks"].values()) < 0.8
     assert [task["parent"] for task in ensemble.tasks()] == [None, "sea"]
 
 
-def test_lwf_keeps_a_child_nearer_its_parent(teach, scenes):
+def test_lwf_keeps_a_child_nearer_its_parent(learn_ensemble, scenes):
     def forgetting(transfer):
-        ensemble = teach("video", {"sea": scenes["sea"]}, steps=60)
+        ensemble = learn_ensemble("video", {"sea": scenes["sea"]}, steps=60)
         child = learn_here(
             ensemble.path, "lava", scenes["lava"], transfer=transfer, options={"steps": 60}
         )
@@ -76,7 +76,7 @@ def test_predict_writes_frames_and_a_strip(ensemble, scenes, tmp_path):
 
 
 def test_frames_in_memory_are_a_clip_and_too_few_fail_alone(ensemble):
-    frames = list(film("sea", 3, seed=2))
+    frames = list(render_scene("sea", 3, seed=2))
     whole, short = ensemble.predict(frames, frames[:2], reject=False)
     assert whole["task"] == "sea"
     assert "this has 2" in short["error"]

@@ -1,1 +1,1 @@
-"""Reads images and labels from the places where users keep them."""
+"""Readers for image classification data: class folders, label tables and data set objects."""

@@ -1,4 +1,4 @@
-"""Recognises labels in forms that are not read: boxes, masks, and other tools' own files."""
+"""Recognises annotation formats that are not read, such as COCO, YOLO and masks, to explain why."""
 
 import re
 from collections import defaultdict
@@ -11,9 +11,9 @@ from workloads.classification.data.tree import (
     MASK_WORDS,
     TEXT_SUFFIXES,
     Folder,
-    means_images,
-    means_masks,
-    means_only_a_split,
+    is_images_name,
+    is_masks_name,
+    is_split_name,
 )
 from workloads.errors import ExpertGateError
 from workloads.reading.files import split_named, words
@@ -27,7 +27,7 @@ MASK_NAME = re.compile(rf"(.+?)([_.-](?:{'|'.join(MASK_WORDS)}))(?:[_-]?\d+)?", 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 
-CLASSIFY = (
+USE_CLASS_FOLDERS = (
     "Classification needs one label for each image: sort the images, or crops of them, into a new "
     "folder that holds one folder for each class."
 )
@@ -35,11 +35,13 @@ SAVE_AS_CSV = 'Save it as "CSV UTF-8" (.csv), with a column of paths and a colum
 
 
 class Format(NamedTuple):
+    """An annotation format: how to recognise it, and what to tell the user."""
+
     suffixes: tuple[str, ...]
     signature: str
     """A regular expression that the start of such a file matches."""
     description: str
-    remedy: str = CLASSIFY
+    remedy: str = USE_CLASS_FOLDERS
 
 
 FORMATS = (
@@ -90,16 +92,17 @@ class Annotation(NamedTuple):
     cause: str
     remedy: str
     is_export: bool = False
-    """Whether a labelling tool wrote them, so that they surely hold labels."""
+    """Whether they are in a labelling tool's format, and so certainly hold labels."""
 
-    def refusal(self, more: str = "") -> ExpertGateError:
+    def error(self, more: str = "") -> ExpertGateError:
+        """Build the error that refuses these files, with `more` appended."""
         return ExpertGateError(f"{self.cause} {self.remedy} {more}".rstrip())
 
 
 def sidecars(tree: Folder) -> dict[str, list[Path]]:
-    """The text files that each belong to one image, as `1.xml` does to `1.jpg`, by suffix."""
+    """Group by suffix the text files that are named after an image, as `1.xml` is after `1.jpg`."""
     found = defaultdict(list)
-    if texts := [file for file in tree.others if file.suffix.lower() in TEXT_SUFFIXES]:
+    if texts := [file for file in tree.other_files if file.suffix.lower() in TEXT_SUFFIXES]:
         names = {name for image in tree.images for name in (image.stem, image.name)}
         for file in texts:
             if file.stem in names:
@@ -108,7 +111,7 @@ def sidecars(tree: Folder) -> dict[str, list[Path]]:
 
 
 def recognise_sidecars(files: Sequence[Path]) -> Annotation:
-    """Judges by the first that is not empty, as that of an image without objects may be."""
+    """Identify the format of per-image files from the first non-empty one."""
     example = next((file for file in files if head(file).strip()), files[0])
     if found := recognise_export(example):
         return found._replace(files=files)
@@ -120,17 +123,17 @@ def recognise_sidecars(files: Sequence[Path]) -> Annotation:
 
 
 def recognise_export(file: Path) -> Annotation | None:
-    """A file in one of the labelling tools' formats."""
-    formats = [each for each in FORMATS if file.suffix.lower() in each.suffixes]
+    """Identify a file in one of `FORMATS`, or return None."""
+    formats = [kind for kind in FORMATS if file.suffix.lower() in kind.suffixes]
     text = head(file) if formats else ""
-    for each in formats:
-        if re.search(each.signature, text):
-            return Annotation([file], f"{file} {each.description}.", each.remedy, is_export=True)
+    for kind in formats:
+        if re.search(kind.signature, text):
+            return Annotation([file], f"{file} {kind.description}.", kind.remedy, is_export=True)
     return None
 
 
 def recognise_other(file: Path) -> Annotation | None:
-    """A workbook, an archive, or text that names images."""
+    """Identify a workbook, an archive or a text file that names images, or return None."""
     suffix = file.suffix.lower()
     if suffix in WORKBOOKS:
         return Annotation([file], f"{file} is a workbook, which is not read.", SAVE_AS_CSV)
@@ -142,20 +145,20 @@ def recognise_other(file: Path) -> Annotation | None:
 
 
 def check_format_is_read(file: Path) -> None:
-    """Refuses a file of labels, given by itself, that is in a form that is not read."""
+    """Raise if a file that the user gave directly is in an unsupported label format."""
     if export := recognise_export(file):
-        raise export.refusal()
+        raise export.error()
     if file.suffix.lower() in (".txt", *WORKBOOKS):
         raise ExpertGateError(f"{file} is not in a form that is read as a table. {SAVE_AS_CSV}")
 
 
 def count_image_names(file: Path) -> int:
-    """How many images the start of a text file names."""
+    """Count the image file names at the start of a text file."""
     return len(IMAGE_NAME.findall(head(file)))
 
 
 def head(file: Path) -> str:
-    """The ASCII characters at the start of a file, which are enough to tell what it is."""
+    """Return the start of a file as ASCII, for detecting its format. Empty if it is unreadable."""
     try:
         with file.open("rb") as stream:
             return stream.read(HEAD_BYTES).decode("ascii", "ignore").replace("\0", "")
@@ -164,41 +167,45 @@ def head(file: Path) -> str:
 
 
 def check_no_masks(tree: Folder, options: Options) -> None:
-    """Refuses segmentation masks, which would otherwise be learned as images."""
+    """Raise if the folder holds segmentation masks, which would be learned as images."""
     for folder in tree.walk():
         if masks := _folder_of_masks(folder):
-            raise _segmentation(masks.path, masks.name, masks.name, options)
-        stems = {image.stem for image in folder.loose}
-        for image in folder.loose:
+            raise _segmentation_error(masks.path, masks.name, masks.name, options)
+        stems = {image.stem for image in folder.direct_images}
+        for image in folder.direct_images:
             if (found := MASK_NAME.fullmatch(image.stem)) and found[1] in stems:
-                name = None if folder is tree or means_only_a_split(folder.name) else folder.name
-                raise _segmentation(image, f"*{found[2]}*{image.suffix}", name, options)
+                name = None if folder is tree or is_split_name(folder.name) else folder.name
+                raise _segmentation_error(image, f"*{found[2]}*{image.suffix}", name, options)
 
 
-def _segmentation(
+def _segmentation_error(
     example: Path, pattern: str, class_name: str | None, options: Options
 ) -> ExpertGateError:
-    keep = class_name and f" If they are not masks, add {options.as_class.for_names([class_name])}."
+    keep = class_name and f" If they are not masks, add {options.as_class.spell([class_name])}."
     return ExpertGateError(
-        f"{example} looks like segmentation data: masks beside their images. {CLASSIFY} If the "
+        f"{example} looks like segmentation data: masks beside their images. "
+        f"{USE_CLASS_FOLDERS} If the "
         "images are in class folders already, leave the masks out with "
-        f"{options.exclude.for_names([pattern])}.{keep or ''}"
+        f"{options.exclude.spell([pattern])}.{keep or ''}"
     )
 
 
 def _folder_of_masks(parent: Folder) -> Folder | None:
-    """One that is named for masks, beside one that is named for images or has the same files."""
+    """Find a subfolder named like masks, beside one named like images or with the same files."""
     if any(folder.is_class for folder in parent.folders):
         return None
-    named = {own.name: own for own in parent.folders if MASK_WORDS.intersection(words(own.name))}
+    named = {
+        child.name: child for child in parent.folders if MASK_WORDS.intersection(words(child.name))
+    }
     for masks in named.values():
         stems = {_without_mask_word(image.stem) for image in masks.images}
         for images in parent.folders:
             is_other_split = split_named(images.name) != split_named(masks.name)
             if images.name in named or "mask" in images.name.lower() or is_other_split:
                 continue
-            if means_images(images.name) or (
-                means_masks(masks.name) and stems.issuperset(image.stem for image in images.images)
+            if is_images_name(images.name) or (
+                is_masks_name(masks.name)
+                and stems.issuperset(image.stem for image in images.images)
             ):
                 return masks
     return None

@@ -1,4 +1,4 @@
-"""torchvision's data sets, as `torchvision:NAME`."""
+"""Reads torchvision's built-in data sets, named as `torchvision:NAME`."""
 
 import sys
 from collections.abc import Iterator
@@ -18,23 +18,26 @@ PREFIX = "torchvision:"
 
 Arguments = dict[Split, dict[str, Any]]
 
-_FLAGGED: Arguments = {"train": {"train": True}, "test": {"train": False}}
-_TWO: Arguments = {"train": {"split": "train"}, "test": {"split": "test"}}
-_THREE: Arguments = {**_TWO, "validation": {"split": "val"}}
+_TRAIN_FLAG: Arguments = {"train": {"train": True}, "test": {"train": False}}
+_TWO_SPLITS: Arguments = {"train": {"split": "train"}, "test": {"split": "test"}}
+_THREE_SPLITS: Arguments = {**_TWO_SPLITS, "validation": {"split": "val"}}
 DATA_SETS: dict[str, Arguments] = {
-    **dict.fromkeys(["CIFAR10", "CIFAR100", "FashionMNIST", "KMNIST", "MNIST", "USPS"], _FLAGGED),
-    **dict.fromkeys(["Food101", "GTSRB", "STL10", "SVHN"], _TWO),
-    **dict.fromkeys(["DTD", "FGVCAircraft", "Flowers102"], _THREE),
-    "OxfordIIITPet": {**_TWO, "train": {"split": "trainval"}},
+    **dict.fromkeys(
+        ["CIFAR10", "CIFAR100", "FashionMNIST", "KMNIST", "MNIST", "USPS"], _TRAIN_FLAG
+    ),
+    **dict.fromkeys(["Food101", "GTSRB", "STL10", "SVHN"], _TWO_SPLITS),
+    **dict.fromkeys(["DTD", "FGVCAircraft", "Flowers102"], _THREE_SPLITS),
+    "OxfordIIITPet": {**_TWO_SPLITS, "train": {"split": "trainval"}},
 }
 
 
-def is_catalogued(source: object) -> bool:
+def is_torchvision_name(source: object) -> bool:
+    """Whether a source is a string of the form `torchvision:NAME`."""
     return isinstance(source, str) and source.lower().startswith(PREFIX)
 
 
-def read_catalogued(source: str, split: Split, *, labelled: bool = True) -> Iterator[Sample]:
-    """It is downloaded if need be, to `datasets` in torch's own cache."""
+def read_torchvision(source: str, split: Split, *, labelled: bool = True) -> Iterator[Sample]:
+    """Yield one split's samples, first downloading to `$TORCH_HOME/datasets` if needed."""
     wanted = source[len(PREFIX) :].replace("-", "").lower()
     if not (name := next((name for name in DATA_SETS if name.lower() == wanted), None)):
         raise ExpertGateError(
@@ -51,6 +54,7 @@ def read_catalogued(source: str, split: Split, *, labelled: bool = True) -> Iter
     except (OSError, RuntimeError) as error:
         raise ExpertGateError(
             f"{source} could not be fetched ({first_line(error)}). "
-            f"Check the network, or put its files in {root} as torchvision lays them out."
+            f"Check the network, or put its files in {root} as torchvision lays them out.",
+            "download_failed",
         ) from None
     yield from read_dataset(dataset, source, labelled=labelled)

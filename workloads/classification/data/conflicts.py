@@ -1,69 +1,76 @@
-"""Checks a table's labels against the folders that could be classes too."""
+"""Detects disagreement between a table's labels and the folders that the images are in."""
 
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from workloads.classification.data.image_tables import ImageTable, LabelledRow
 from workloads.classification.data.labels import LABEL_NAMES, column_option
-from workloads.classification.data.listings import Entry, Listing
 from workloads.classification.data.options import Options
 from workloads.classification.data.tree import (
     Folder,
-    means_a_part,
-    means_images,
-    means_masks,
-    means_only_a_split,
-    means_unlabelled,
+    is_images_name,
+    is_masks_name,
+    is_part_name,
+    is_split_name,
+    is_unlabelled_name,
 )
 from workloads.errors import ExpertGateError
 from workloads.reading.files import split_named, split_of
-from workloads.reading.tables import plain
+from workloads.reading.tables import normalise_name
 
 
-def class_like(folder: Folder) -> list[Folder]:
-    """The folders inside this one whose names could be classes, if there are two or more."""
-    others = (means_images, means_masks, means_a_part, means_unlabelled, means_only_a_split)
-    found = [own for own in folder.folders if not any(means(own.name) for means in others)]
-    are_splits = len({split_named(own.name) for own in found} - {None}) > 1
+def class_candidates(folder: Folder) -> list[Folder]:
+    """Return the subfolders whose names could be classes, if there are at least two."""
+    others = (is_images_name, is_masks_name, is_part_name, is_unlabelled_name, is_split_name)
+    found = [
+        child for child in folder.folders if not any(matches(child.name) for matches in others)
+    ]
+    are_splits = len({split_named(child.name) for child in found} - {None}) > 1
     return found if len(found) > 1 and not are_splits else []
 
 
 def check_folders_agree(
-    listings: Sequence[Listing], top: Folder, unlisted: set[Path], options: Options
+    tables: Sequence[ImageTable], top: Folder, unlisted: set[Path], options: Options
 ) -> list[str]:
-    """Refuses two readings of the labels, unless the user has chosen. Gives notes on a choice."""
-    holders = [
+    """Raise if the tables and the class folders give different labels.
+
+    If the user's options already choose the tables, return a warning in place of raising.
+    """
+    parents = [
         folder
         for folder in top.walk()
-        if class_like(folder)
+        if class_candidates(folder)
         and not (_may_lack_labels(folder, options) and unlisted.issuperset(folder.images))
     ]
-    if not holders:
+    if not parents:
         return []
-    entries = [entry for listing in listings for entry in listing.entries]
+    entries = [entry for table in tables for entry in table.entries]
     differing, contrary = _differing(entries, options.root)
-    classes = (folder for holder in holders for folder in class_like(holder))
+    classes = (folder for parent in parents for folder in class_candidates(parent))
     if not differing and all(unlisted.isdisjoint(folder.images) for folder in classes):
         return []
-    ignored = [holder for holder in holders if unlisted.issuperset(holder.images)]
-    holder, table = (ignored or holders)[0].path, listings[0]
+    ignored = [parent for parent in parents if unlisted.issuperset(parent.images)]
+    parent, table = (ignored or parents)[0].path, tables[0]
     detail = f" {contrary[0].place} differs from its image's folder." if contrary else ""
     is_chosen = options.images or options.columns.keys() - {"split"}
     if is_chosen or (_is_imagefolder_metadata(table) and not contrary and not ignored):
-        return [f"The labels are those in {table.path}, not the folders' in {holder}.{detail}"]
+        return [f"The labels are those in {table.path}, not the folders' in {parent}.{detail}"]
     label = table.labels.column
     choice = column_option(label) if label else column_option(table.image_column, "image")
-    leave_out = options.exclude.for_names(listing.path.name for listing in listings)
+    leave_out = options.exclude.spell(table.path.name for table in tables)
     raise ExpertGateError(
-        f"The labels could be the names of the folders in {holder}, or those in {table.path}."
+        f"The labels could be the names of the folders in {parent}, or those in {table.path}."
         f"{detail} For the table's, add {choice}; for the folders', add {leave_out}."
     )
 
 
-def check_no_column_disagrees(table: Listing, classes: Sequence[Folder], options: Options) -> None:
-    """Refuses class folders if a table without a label column could label their images otherwise.
+def check_no_column_disagrees(
+    table: ImageTable, classes: Sequence[Folder], options: Options
+) -> None:
+    """Raise if a table with no label column has a class-like column that contradicts the folders.
 
-    A column that sorts the images just as the folders do confirms the folders.
+    Nothing is raised if any column groups the images exactly as the folders do.
     """
     try:
         columns = table.possible_labels()
@@ -82,20 +89,22 @@ def check_no_column_disagrees(table: Listing, classes: Sequence[Folder], options
             f"The labels could be the names of the folders in {classes[0].path.parent}, or a "
             f"column of {table.path}: {' or '.join(map(repr, disagreeing))}. For a column's, name "
             f"it, as in {column_option(disagreeing[0])}; for the folders', add "
-            f"{options.exclude.for_path(table.path)}."
+            f"{options.exclude.spell_path(table.path)}."
         )
 
 
-def _differing(entries: Sequence[Entry], root: Path) -> tuple[list[Entry], list[Entry]]:
-    """Entries whose folders do not name their label, and those whose folders name another."""
+def _differing(
+    entries: Sequence[LabelledRow], root: Path
+) -> tuple[list[LabelledRow], list[LabelledRow]]:
+    """Return the rows whose path lacks their label, and those of them whose path has another."""
     depth = len(root.absolute().parts)
-    names_at = cache(lambda folder: set(map(plain, folder.absolute().parts[depth:])))
-    labels = {plain(label) for entry in entries for label in entry.labels}
+    names_at = cache(lambda folder: set(map(normalise_name, folder.absolute().parts[depth:])))
+    labels = {normalise_name(label) for entry in entries for label in entry.labels}
     differing, contrary = [], []
     for entry in entries:
         if entry.file and len(entry.labels) == 1:
             names = names_at(entry.file.parent)
-            if plain(entry.labels[0]) not in names:
+            if normalise_name(entry.labels[0]) not in names:
                 differing.append(entry)
                 if not names.isdisjoint(labels):
                     contrary.append(entry)
@@ -103,12 +112,12 @@ def _differing(entries: Sequence[Entry], root: Path) -> tuple[list[Entry], list[
 
 
 def _may_lack_labels(folder: Folder, options: Options) -> bool:
-    """Whether it lies in a test split or the like, whose images often come without labels."""
+    """Whether a folder is in a test or unlabelled split, where missing labels are normal."""
     relative = folder.path.relative_to(options.root)
-    return split_of(relative) == "test" or any(map(means_unlabelled, relative.parts))
+    return split_of(relative) == "test" or any(map(is_unlabelled_name, relative.parts))
 
 
-def _is_imagefolder_metadata(listing: Listing) -> bool:
-    """Hugging Face takes such a table's labels before the names of folders."""
-    column = plain(listing.labels.column or "")
-    return listing.path.stem == "metadata" and column in map(plain, LABEL_NAMES)
+def _is_imagefolder_metadata(table: ImageTable) -> bool:
+    """Whether this is Hugging Face's `metadata.*`, whose labels override folder names."""
+    column = normalise_name(table.labels.column or "")
+    return table.path.stem == "metadata" and column in map(normalise_name, LABEL_NAMES)

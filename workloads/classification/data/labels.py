@@ -1,24 +1,24 @@
-"""Finds a table's labels, in one column or in one-hot columns, and reads each row's."""
+"""Finds a table's label column, or its one-hot columns, and parses each row's labels."""
 
 import ast
 import json
 import re
-import shlex
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import compress, islice
 from typing import Any, NamedTuple
 
-from workloads.classification.data.annotations import CLASSIFY
+from workloads.classification.data.annotations import USE_CLASS_FOLDERS
 from workloads.classification.data.locator import is_image_reference
 from workloads.classification.data.multilabel import extending_another, split_combined
 from workloads.classification.data.options import Options
 from workloads.errors import ExpertGateError
 from workloads.reading.files import words
-from workloads.reading.tables import Sheet, Table, plain
+from workloads.reading.tables import Sheet, Table, normalise_name
+from workloads.spelling import option
 
 LABEL_NAMES = ("label", "labels", "fine label", "class", "class name", "category", "choice")
-BOOKKEEPING = re.compile(
+METADATA_COLUMNS = re.compile(
     r"id|index|unnamed:0|indexlevel0|width|height"
     r"|annotator|annotationid|createdat|updatedat|leadtime|agreement"
 )
@@ -28,8 +28,8 @@ SIZES = re.compile(r"(image|img|file)?(w|h|width|height|size|bytes|channels|form
 HEADERLESS_BOX = re.compile(r"[^,]+(,\d+(\.\d+)?){4},[^,]+")
 """A row of RetinaNet's CSV: file, x1, y1, x2, y2, class."""
 PROBED_ROWS = 100
-MOSTLY = 0.9
-"""Beside other columns, those of 0 and 1 are one-hot if this share of rows has a single 1."""
+MIN_ONE_HOT_SHARE = 0.9
+"""In a table with other columns too, 0/1 columns are one-hot if this share of rows has one 1."""
 MIN_DISTINCT = 10
 """A column with this many values, none of them repeated, holds ids or captions and not classes."""
 
@@ -39,22 +39,24 @@ class NoLabelsError(ExpertGateError):
 
 
 class Labels(NamedTuple):
+    """The labels of a table's rows, and where they came from."""
+
     rows: list[list[str]]
-    """Each row's labels. A sound row has one."""
+    """Each row's labels. A valid row has exactly one."""
     column: str | None = None
-    """None for one-hot columns."""
+    """The label column's name, or None for one-hot columns."""
     joined: Sequence[str] = ()
     """The cells that were split into several labels, although they could be one."""
     notes: Sequence[str] = ()
 
 
 def read_labels(table: Table, taken: Collection[int | None], options: Options) -> Labels:
-    """`taken` are the columns that have other roles."""
+    """Find and parse a table's labels. `taken` are the image and split columns."""
     if "label" in options.columns:
         try:
             column = table.need("label", options.columns)
         except ExpertGateError as error:
-            raise NoLabelsError(error) from None
+            raise NoLabelsError(str(error), error.code) from None
         return _from_column(table, column, options)
     free = [at for at, name in enumerate(table.names) if name and at not in taken]
     if table.path.name == "_classes.csv":
@@ -67,35 +69,41 @@ def read_labels(table: Table, taken: Collection[int | None], options: Options) -
 
 
 def check_no_boxes(table: Table, label: str | None = None) -> None:
-    """Refuses a table that has columns of boxes. `label` is its column of classes, if any."""
+    """Raise if a table holds boxes or masks. `label` names its class column, if it has one."""
     row = table.example if isinstance(table, Sheet) and not table.has_header else []
-    if HEADERLESS_BOX.fullmatch(",".join(row)) and not _are_flags(row[1:5]):
+    if HEADERLESS_BOX.fullmatch(",".join(row)) and not _are_binary(row[1:5]):
         raise ExpertGateError(
-            f"{table.path} is detection data: each row has a box and its class. {CLASSIFY}"
+            f"{table.path} is detection data: each row has a box and its class. {USE_CLASS_FOLDERS}"
         )
-    if boxes := next((name for name in table.names if BOXES.fullmatch(plain(name))), None):
+    if boxes := next((name for name in table.names if BOXES.fullmatch(normalise_name(name))), None):
         raise ExpertGateError(
             f"{table.path} is detection or segmentation data: it has the column {boxes!r}. "
-            + CLASSIFY
+            + USE_CLASS_FOLDERS
             + (f" If each image has just one class, add {column_option(label)}." if label else "")
         )
 
 
 def possible_labels(table: Table, taken: Collection[int | None]) -> dict[str, list[str]]:
-    """The cells of each column that could hold classes: a few values, which repeat."""
+    """Return the cells of each column that could hold classes: one with a few repeated values."""
     columns = {
         name: ["" if cell is None else str(cell) for cell in table.column(at)]
         for at, name in enumerate(table.names)
         if name
         and at not in taken
-        and not any(kind.fullmatch(plain(name)) for kind in (BOOKKEEPING, FREE_TEXT, SIZES))
+        and not any(
+            kind.fullmatch(normalise_name(name)) for kind in (METADATA_COLUMNS, FREE_TEXT, SIZES)
+        )
     }
-    return {name: own for name, own in columns.items() if 1 < len(set(own) - {""}) <= len(own) / 2}
+    return {
+        name: cells
+        for name, cells in columns.items()
+        if 1 < len(set(cells) - {""}) <= len(cells) / 2
+    }
 
 
 def column_option(name: str, role: str = "label") -> str:
-    """The option as it is typed to choose a column."""
-    return f"--column {shlex.quote(f'{role}={name}')}"
+    """Spell the option that selects this column, for a message."""
+    return option("columns", {role: name})
 
 
 def _from_named(table: Table, named: list[int], free: list[int], options: Options) -> Labels:
@@ -103,7 +111,7 @@ def _from_named(table: Table, named: list[int], free: list[int], options: Option
     for other in rest:
         pairs = {(tuple(a), tuple(b)) for a, b in zip(first.rows, other.rows, strict=True)}
         if not len(pairs) == len(dict(pairs)) == len({b for _, b in pairs}):
-            choices = " or ".join(column_option(str(each.column)) for each in (first, other))
+            choices = " or ".join(column_option(str(labels.column)) for labels in (first, other))
             raise ExpertGateError(
                 f"The labels in {table.path} could be the column {first.column!r} or "
                 f"{other.column!r}, which sort the images differently. Choose with {choices}."
@@ -117,17 +125,19 @@ def _from_named(table: Table, named: list[int], free: list[int], options: Option
 
 
 def _from_unnamed(table: Table, free: list[int], options: Options) -> Labels:
-    """One-hot columns, or the only column that could hold labels."""
+    """With no usual column name, use one-hot columns or the only column that could hold labels."""
     check_no_boxes(table)
-    free = [at for at in free if not BOOKKEEPING.fullmatch(plain(table.names[at]))]
+    free = [at for at in free if not METADATA_COLUMNS.fullmatch(normalise_name(table.names[at]))]
     head = zip(*(row.cells for row in islice(table.rows(free), PROBED_ROWS)), strict=True)
-    flags = [at for at, cells in zip(free, head, strict=False) if _are_flags(cells)]
-    free = [at for at in free if at in flags or not FREE_TEXT.fullmatch(plain(table.names[at]))]
+    flags = [at for at, cells in zip(free, head, strict=False) if _are_binary(cells)]
+    free = [
+        at for at in free if at in flags or not FREE_TEXT.fullmatch(normalise_name(table.names[at]))
+    ]
     if len(flags) > 1:
         labels = _from_one_hot(table, flags)
         if flags == free:
             return labels
-        if sum(len(row) == 1 for row in labels.rows) > MOSTLY * len(labels.rows):
+        if sum(len(row) == 1 for row in labels.rows) > MIN_ONE_HOT_SHARE * len(labels.rows):
             unused = ", ".join(repr(table.names[at]) for at in free if at not in flags)
             return labels._replace(notes=[f"The labels are the one-hot columns, not {unused}."])
     if len(free) == 1:
@@ -137,7 +147,7 @@ def _from_unnamed(table: Table, free: list[int], options: Options) -> Labels:
             return labels
     raise NoLabelsError(
         f"{table.path} has no 'label' column, only {', '.join(map(repr, table.names))}. "
-        "Add one, or name the column of classes with --column label=NAME."
+        f"Add one, or name the column of classes with {column_option('NAME')}."
     )
 
 
@@ -146,14 +156,14 @@ def are_distinct(labels: Labels) -> bool:
     return len(set(map(tuple, labels.rows))) == len(labels.rows)
 
 
-def _are_flags(cells: Sequence[Any]) -> bool:
-    """Most will do, so that a faulty cell is named with its row."""
+def _are_binary(cells: Sequence[Any]) -> bool:
+    """Whether most cells are 0 or 1. A few bad cells are reported later, with their rows."""
     filled = [cell for cell in cells if cell not in ("", None)]
-    return sum(_flag(cell) is not None for cell in filled) > len(filled) / 2
+    return sum(_as_bool(cell) is not None for cell in filled) > len(filled) / 2
 
 
-def _flag(cell: Any) -> bool | None:
-    """None if the cell is neither 0 nor 1. An empty one is 0."""
+def _as_bool(cell: Any) -> bool | None:
+    """Parse 0/1 or true/false, with empty as 0. Return None for anything else."""
     with suppress(ValueError, TypeError):
         return {0.0: False, 1.0: True}.get(float(cell or 0))
     return {"false": False, "true": True}.get(str(cell).lower())
@@ -161,15 +171,15 @@ def _flag(cell: Any) -> bool | None:
 
 def _from_one_hot(table: Table, columns: list[int]) -> Labels:
     names = [table.names[at] for at in columns]
-    rows = (list(map(_flag, row.cells)) for row in table.rows(columns))
+    rows = (list(map(_as_bool, row.cells)) for row in table.rows(columns))
     return Labels([[] if None in flags else list(compress(names, flags)) for flags in rows])
 
 
 def _from_column(table: Table, column: int, options: Options) -> Labels:
     name, categories = table.names[column], table.categories(column)
-    rows = [_in_cell(place, cell, categories) for place, [cell] in table.rows([column])]
+    rows = [_labels_in_cell(place, cell, categories) for place, [cell] in table.rows([column])]
     labels = {label for row in rows for label in row}
-    joined = {} if categories else split_combined(labels, are_tags=plain(name) == "tags")
+    joined = {} if categories else split_combined(labels, are_tags=normalise_name(name) == "tags")
     doubtful = [] if categories or joined else extending_another(labels)
     if list(filter(options.as_class.match_label, [*joined, *doubtful])):
         joined, doubtful = {}, []
@@ -182,16 +192,18 @@ def _from_column(table: Table, column: int, options: Options) -> Labels:
     return Labels(rows, name, sorted(joined), notes)
 
 
-def _in_cell(place: str, cell: Any, categories: list[str] | None) -> list[str]:
+def _labels_in_cell(place: str, cell: Any, categories: list[str] | None) -> list[str]:
     match _parsed(cell):
         case None | "":
             return []
         case {"choices": list(values)} | list(values):
-            return [label for value in values for label in _in_cell(place, value, categories)]
+            return [
+                label for value in values for label in _labels_in_cell(place, value, categories)
+            ]
         case {"taxonomy": list(paths)} if all(isinstance(path, list) for path in paths):
             return ["/".join(map(str, path)) for path in paths]
         case float(number):
-            return _in_cell(place, int(number), categories) if number.is_integer() else []
+            return _labels_in_cell(place, int(number), categories) if number.is_integer() else []
         case int(index) if categories:
             return [categories[index]] if 0 <= index < len(categories) else []
         case str(label) if "\n" in label:
@@ -202,12 +214,13 @@ def _in_cell(place: str, cell: Any, categories: list[str] | None) -> list[str]:
         case str(label) | int(label) if not is_image_reference(label):
             return [str(label)]
     raise ExpertGateError(
-        f"{place} is detection or segmentation data: its label is a box or a mask. {CLASSIFY}"
+        f"{place} is detection or segmentation data: its label is a box or a mask. "
+        + USE_CLASS_FOLDERS
     )
 
 
 def _parsed(cell: Any) -> Any:
-    """A list or an object that a CSV holds as text, as Label Studio and pandas write them."""
+    """Parse a list or an object that a CSV holds as text, as Label Studio and pandas write them."""
     if isinstance(cell, str) and cell.startswith(('{"', '["', "[{", "['", "[]")):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError):

@@ -1,4 +1,4 @@
-"""Decides what layout a task's data has: where its labels and its splits come from."""
+"""Detects the layout of a task's data: where its labels and its splits come from."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,22 +10,23 @@ from typing import NamedTuple
 
 from workloads.base import Data, Sample
 from workloads.classification.data.annotations import check_format_is_read, check_no_masks
-from workloads.classification.data.conflicts import check_folders_agree, class_like
+from workloads.classification.data.conflicts import check_folders_agree, class_candidates
 from workloads.classification.data.folders import (
     class_notes,
     read_class_folders,
+    skip_wrappers,
     split_folders,
-    unwrapped,
 )
+from workloads.classification.data.image_tables import ImageTable, may_list_images, read_tables
 from workloads.classification.data.label_files import LabelFiles, find_label_files
-from workloads.classification.data.listings import Listing, may_list_images, read_listings
 from workloads.classification.data.locator import Locator
 from workloads.classification.data.options import Options
 from workloads.classification.data.tree import Folder, scan
 from workloads.errors import ExpertGateError
 from workloads.reading.files import Split, existing, split_named, split_of
-from workloads.reading.images import FOREIGN_SUFFIXES
+from workloads.reading.images import UNSUPPORTED_SUFFIXES
 from workloads.reading.tables import is_parquet
+from workloads.spelling import option
 
 LAYOUTS = (
     "Give a folder that holds one folder of images for each class, a zip of that, "
@@ -34,12 +35,12 @@ LAYOUTS = (
 
 
 class Part(NamedTuple):
-    """Some of a split's samples."""
+    """One source of a split's samples: a folder of classes, a set of tables, or a data set."""
 
     read: Callable[[], Iterator[Sample]]
-    """Refuses at once what is wrong with their labels, and reads no image."""
+    """Validates the labels when called, and returns samples that load their images lazily."""
     path: Path | None = None
-    """What to give to use only this part, if anything."""
+    """The path that a user can give to read only this part, if there is one."""
 
 
 @dataclass
@@ -50,13 +51,13 @@ class Layout:
     parts: dict[Split | None, list[Part]] = field(default_factory=dict)
     """By split. Data with no splits is all under None."""
     notes: list[str] = field(default_factory=list)
-    """On the images and the possible labels that are not used."""
+    """Warnings about images and possible labels that are not used."""
 
     def read(self, split: Split) -> Iterator[Sample]:
-        """Labelled samples. Data with no splits serves whole as either train or test."""
+        """Return a split's labelled samples. Data without splits serves as both train and test."""
         parts = self.parts.get(split, [] if split == "validation" else self.parts.get(None))
         if parts is None:
-            path = next((part.path for own in self.parts.values() for part in own), None)
+            path = next((part.path for group in self.parts.values() for part in group), None)
             raise ExpertGateError(
                 f"The data has no {split} split with labels, only "
                 f"{' and '.join(map(str, self.parts))}. {' '.join([*self.notes, 'Add one'])}"
@@ -66,7 +67,7 @@ class Layout:
 
 
 def find_layout(data: Data) -> Layout:
-    """The layout of a file or a folder. Refuses one that has two readings, or none."""
+    """Detect the layout of a file or a folder. Raise if it is ambiguous or not recognised."""
     root = existing(data.source)
     options = Options(data, root if root.is_dir() else root.parent)
     tree = scan(root, options) if root.is_dir() else None
@@ -76,50 +77,50 @@ def find_layout(data: Data) -> Layout:
         check_format_is_read(root)
         if not may_list_images(root):
             raise ExpertGateError(f"{root} is a single file, not a task's data. {LAYOUTS}")
-        _add_tables(layout, [Listing(root, options, locator)], None, locator)
+        _add_tables(layout, [ImageTable(root, options, locator)], None, locator)
     else:
         found = find_label_files(tree, options, locator)
-        if found.listings:
-            _add_tables(layout, found.listings, tree, locator)
+        if found.tables:
+            _add_tables(layout, found.tables, tree, locator)
         else:
             _add_folders(layout, tree, found)
-        layout.notes += found.notes() + _foreign_notes(tree)
+        layout.notes += found.notes() + _unsupported_notes(tree)
     return layout
 
 
 def _add_tables(
-    layout: Layout, listings: list[Listing], tree: Folder | None, locator: Locator
+    layout: Layout, tables: list[ImageTable], tree: Folder | None, locator: Locator
 ) -> None:
-    """Labels from tables. A split that no table covers may have class folders instead."""
+    """Add the splits that tables label. A split without a table may use class folders."""
     options = layout.options
-    if any(listing.split for listing in listings):
+    if any(table.split for table in tables):
         layout.notes += [
-            f"{listing.path} is not used, as other tables are named for splits and it is not."
-            for listing in listings
-            if not listing.split
+            f"{table.path} is not used, as other tables are named for splits and it is not."
+            for table in tables
+            if not table.split
         ]
-        listings = [listing for listing in listings if listing.split]
-    _check_are_one_task(listings, options)
-    entries = [entry for listing in listings for entry in listing.entries]
+        tables = [table for table in tables if table.split]
+    _check_same_task(tables, options)
+    entries = [entry for table in tables for entry in table.entries]
     for split in dict.fromkeys(entry.split for entry in entries) or [None]:
-        own = [each for each in listings if any(entry.split == split for entry in each.entries)]
-        path = own[0].path if split and own[0].split == split else None
-        layout.parts[split] = [Part(partial(read_listings, own, split, options), path)]
-    layout.notes += dict.fromkeys(note for listing in listings for note in listing.labels.notes)
+        sources = [t for t in tables if any(entry.split == split for entry in t.entries)]
+        path = sources[0].path if split and sources[0].split == split else None
+        layout.parts[split] = [Part(partial(read_tables, sources, split, options), path)]
+    layout.notes += dict.fromkeys(note for table in tables for note in table.labels.notes)
     files = [entry.file for entry in entries if entry.file]
     if repeats := len(files) - len(used := set(files)):
         layout.notes.append(
             f"Rows that repeat an image: {repeats:,}. An image counts once in each split."
         )
     trees = filter(None, (tree, locator.tree))
-    unlisted = _not_among(dict.fromkeys(image for each in trees for image in each.images), used)
+    unlisted = _not_among(dict.fromkeys(image for root in trees for image in root.images), used)
     if tree:
-        top = unwrapped(tree)
+        top = skip_wrappers(tree)
         for folder in _splits_without_tables(top, layout, set(unlisted)):
             _add_class_folders(layout, split_named(folder.name), folder)
             unlisted = _not_among(unlisted, set(folder.images))
-            top = replace(top, folders=[own for own in top.folders if own is not folder])
-        layout.notes += check_folders_agree(listings, top, set(unlisted), options)
+            top = replace(top, folders=[other for other in top.folders if other is not folder])
+        layout.notes += check_folders_agree(tables, top, set(unlisted), options)
     layout.notes += _unused_notes("that no row lists", unlisted)
 
 
@@ -129,56 +130,59 @@ def _splits_without_tables(top: Folder, layout: Layout, unlisted: set[Path]) -> 
         for folder in top.folders
         if None not in layout.parts
         and split_named(folder.name) not in (None, *layout.parts)
-        and class_like(unwrapped(folder))
+        and class_candidates(skip_wrappers(folder))
         and unlisted.issuperset(folder.images)
     ]
 
 
-def _check_are_one_task(listings: Sequence[Listing], options: Options) -> None:
-    """Tables of one split are joined if they are shards, or lie in that split's own folder."""
+def _check_same_task(tables: Sequence[ImageTable], options: Options) -> None:
+    """Raise if a split has several tables, unless they are shards or in that split's folder."""
     firsts: dict[Split | None, Path] = {}
-    for listing in listings:
-        first, path = firsts.setdefault(listing.split, listing.path), listing.path
+    for table in tables:
+        first, path = firsts.setdefault(table.split, table.path), table.path
         shared = Path(os.path.commonpath([first.parent, path.parent]) or ".")
-        are_shards = first.parent == path.parent and (listing.split or is_parquet(path))
+        are_shards = first.parent == path.parent and (table.split or is_parquet(path))
         if first != path and not are_shards and not split_of(shared.relative_to(options.root)):
             raise ExpertGateError(
                 f"{first} and {path} both list images, and may be different tasks. Give the one "
-                f"to use, as NAME=PATH; leave one out with {options.exclude.for_path(path)}; or, "
+                f"to use, as NAME=PATH; leave one out with {options.exclude.spell_path(path)}; or, "
                 "if they are one task, join them in one table."
             )
 
 
 def _add_folders(layout: Layout, tree: Folder, found: LabelFiles) -> None:
-    """Labels from the names of folders."""
-    top, options = unwrapped(tree), layout.options
+    """Add the splits that folder names label."""
+    top, options = skip_wrappers(tree), layout.options
     check_no_masks(tree, options)
-    found.check_none_is_needed(top, options)
+    found.check_folders_give_labels(top, options)
     if not tree.images:
-        foreign = " ".join(["", *_foreign_notes(tree)])
-        raise ExpertGateError(f"{tree.path} holds no images that can be read.{foreign} {LAYOUTS}")
+        unsupported = " ".join(["", *_unsupported_notes(tree)])
+        raise ExpertGateError(
+            f"{tree.path} holds no images that can be read.{unsupported} {LAYOUTS}"
+        )
     splits = split_folders(top, options)
     for split, folders in splits.items():
         for folder in folders:
             _add_class_folders(layout, split, folder)
     if splits:
-        used = {image for own in splits.values() for folder in own for image in folder.images}
+        used = {image for group in splits.values() for folder in group for image in folder.images}
         layout.notes += _unused_notes("outside the splits", _not_among(tree.images, used))
     else:
         _add_class_folders(layout, None, top)
     if options.images or options.columns:
-        layout.notes.append("--column and --images are not used, as the labels are not in a table.")
+        unused = f"{option('columns')} and {option('images')}"
+        layout.notes.append(f"{unused} are not used, as the labels are not in a table.")
 
 
 def _add_class_folders(layout: Layout, split: Split | None, folder: Folder) -> None:
-    classes = unwrapped(folder)
+    classes = skip_wrappers(folder)
     part = Part(partial(read_class_folders, classes, layout.options), folder.path)
     layout.parts.setdefault(split, []).append(part)
     layout.notes += class_notes(classes)
 
 
 def _not_among(images: Iterable[Path], used: set[Path]) -> list[Path]:
-    """Compares real folders, as a table may write a path in full, or through a link or `..`."""
+    """Return the images not in `used`, resolving links and `..` in their folders first."""
     if not (rest := [image for image in images if image not in used]):
         return []
     real = cache(Path.resolve)
@@ -190,8 +194,8 @@ def _unused_notes(which: str, unused: Sequence[Path]) -> list[str]:
     return [f"Images {which} are not used: {len(unused):,}, such as {unused[0]}."] if unused else []
 
 
-def _foreign_notes(tree: Folder) -> list[str]:
-    files = [file for file in tree.others if file.suffix.lower() in FOREIGN_SUFFIXES]
+def _unsupported_notes(tree: Folder) -> list[str]:
+    files = [file for file in tree.other_files if file.suffix.lower() in UNSUPPORTED_SUFFIXES]
     if not files:
         return []
     return [

@@ -1,4 +1,4 @@
-"""Finds the files that a table's rows refer to, by path, URL or id."""
+"""Resolves the paths, URLs and ids in a table to local image files."""
 
 import os
 import re
@@ -12,8 +12,9 @@ from urllib.parse import unquote
 from workloads.classification.data.options import Options
 from workloads.classification.data.tree import Folder, scan
 from workloads.errors import ExpertGateError
-from workloads.reading.files import LITTER, split_named, split_of
+from workloads.reading.files import IGNORED_PREFIXES, split_named, split_of
 from workloads.reading.images import SUFFIXES, names_an_image
+from workloads.spelling import option
 
 PROBED_ROWS = 50
 SEARCH_DEPTH = 4
@@ -29,15 +30,18 @@ Search = Callable[[str], list[Path]]
 
 def is_image_reference(cell: object) -> bool:
     """Whether a cell is a path or URL with an image's extension."""
-    return isinstance(cell, str) and names_an_image(_spellings(cell)[0])
+    return isinstance(cell, str) and names_an_image(_candidate_paths(cell)[0])
 
 
 class Locator:
-    """Searches `--images` if it is given, else the task's folder, else the table's own."""
+    """Finds image files under `images` if given, else the task's folder, else the table's."""
 
     def __init__(self, options: Options, tree: Folder | None = None) -> None:
         if options.images and not options.images.is_dir():
-            raise ExpertGateError(f"{options.images} is not a folder. Check the path of --images.")
+            raise ExpertGateError(
+                f"{options.images} is not a folder. Check the path of {option('images')}.",
+                "invalid_option",
+            )
         self._options, self._task_tree = options, tree
         self._root = options.images or options.root
         self._indexes: dict[int, dict[str, list[Path]]] = {}
@@ -47,14 +51,15 @@ class Locator:
         """The folder whose images all belong to the task, if there is one."""
         return scan(self._root, self._options) if self._options.images else self._task_tree
 
-    def knows(self, cell: object) -> bool:
+    def has_file(self, cell: object) -> bool:
         """Whether a cell is the name of a file that is searched, with or without its extension."""
         return _key(str(cell).replace("\\", "/").rpartition("/")[2]) in self._index(1)
 
     def locate(self, table: Path, references: Sequence[str]) -> list[Path | None]:
-        """Each reference's file; for one that is not found, where it was expected.
+        """Return each reference's file or, if it is missing, the path where it was expected.
 
-        One rule serves the whole table, so that a missing file is not replaced by a namesake.
+        One search rule is chosen for the whole table, so that a missing file is never replaced by
+        another of the same name.
         """
         start = self._options.images or table.parent
         given = list(filter(None, references))
@@ -70,30 +75,33 @@ class Locator:
                 searches.append(_from_folder(start.absolute().parent))
             search = max(searches, key=hits)
         return [
-            self._only(table, search(each)) or start / _spellings(each)[0] if each else None
-            for each in references
+            self._single_match(table, search(cell)) or start / _candidate_paths(cell)[0]
+            if cell
+            else None
+            for cell in references
         ]
 
-    def _only(self, table: Path, files: list[Path]) -> Path | None:
+    def _single_match(self, table: Path, files: list[Path]) -> Path | None:
         if len(files) > 1:
             files = [file for file in files if not self._options.excludes(file)] or files[:1]
         if len(files) > 1:
             is_one_folder = files[0].parent == files[1].parent
+            or_folder = f", or name the images' folder with {option('images', 'DIR')}"
             raise ExpertGateError(
                 f"A row of {table} could name {files[0]} or {files[1]}. "
                 "Write each path in full, from the table's own folder"
-                + ("." if is_one_folder else ", or name the images' folder with --images DIR.")
+                + ("." if is_one_folder else f"{or_folder}.")
             )
         return files[0] if files else None
 
     def _by_ending(self, table: Path, probes: Sequence[str]) -> Iterator[Search]:
-        """Searches that drop ever more leading folders, as paths from another machine need."""
+        """Yield searches that drop more and more leading folders, for paths from other machines."""
         scopes = self._scopes(table)
-        for dropped in range(max(_spellings(probe)[0].count("/") for probe in probes) + 1):
+        for dropped in range(max(_candidate_paths(probe)[0].count("/") for probe in probes) + 1):
             yield from (self._search(dropped, scope) for scope in scopes)
 
     def _scopes(self, table: Path) -> list[Callable[[Path], bool]]:
-        """Tests of an image's folder, narrowest first. Splits often number their files alike."""
+        """Return filters on an image's folder, narrowest first: splits often reuse file names."""
         split = split_named(str(table.relative_to(self._options.root)))
         split_at = cache(lambda folder: split_of(folder.relative_to(self._root)))
         is_inside = table.parent != self._root and table.is_relative_to(self._root)
@@ -106,8 +114,8 @@ class Locator:
 
     def _search(self, dropped: int, in_scope: Callable[[Path], bool]) -> Search:
         def search(reference: str) -> list[Path]:
-            for spelling in _spellings(reference):
-                ending = [part for part in spelling.split("/")[dropped:] if part not in ("", ".")]
+            for candidate in _candidate_paths(reference):
+                ending = [part for part in candidate.split("/")[dropped:] if part not in ("", ".")]
                 found = self._index(len(ending)).get(_key("/".join(ending)), []) if ending else []
                 if files := [file for file in found if in_scope(file.parent)]:
                     return [file for file in files if ending[-1] in (file.name, file.stem)] or files
@@ -127,7 +135,7 @@ class Locator:
 
     @cached_property
     def _files(self) -> list[Path]:
-        """With those that are left out, so that their rows are left out and not missing."""
+        """The image files, including excluded ones, so their rows are not reported as missing."""
         if self.tree:
             left_out = (file for path in self.tree.excluded for file in (path, *path.rglob("*")))
             return self.tree.images + [file for file in left_out if names_an_image(file.name)]
@@ -137,20 +145,22 @@ class Locator:
             for files in near
             for file in files
             if (file.suffix.lower() in SUFFIXES or (not file.suffix and file.is_file()))
-            and not any(part.startswith(LITTER) for part in file.relative_to(self._root).parts)
+            and not any(
+                part.startswith(IGNORED_PREFIXES) for part in file.relative_to(self._root).parts
+            )
         )
 
 
 def _from_folder(folder: Path) -> Search:
     def search(reference: str) -> list[Path]:
-        files = (folder / spelling for spelling in _spellings(reference))
+        files = (folder / candidate for candidate in _candidate_paths(reference))
         # Unlike Path.is_file, this does not raise on a cell that is too long for a name.
         return next(([file] for file in files if os.path.isfile(file)), [])  # noqa: PTH113
 
     return search
 
 
-def _spellings(reference: str) -> list[str]:
+def _candidate_paths(reference: str) -> list[str]:
     """The paths that a reference may stand for, most literal first. A URL is never fetched."""
     path = reference.replace("\\", "/")
     if found := LABEL_STUDIO_LOCAL.search(path) or URL.match(path):
@@ -162,5 +172,5 @@ def _spellings(reference: str) -> list[str]:
 
 
 def _key(path: str) -> str:
-    """Without what other systems change in a name: letter case, accents' encoding, and spaces."""
+    """Normalise what differs between systems: letter case, Unicode form and spaces."""
     return unicodedata.normalize("NFC", path).casefold().replace(" ", "_")

@@ -1,4 +1,4 @@
-"""Tells several labels in one string, such as "cat dog", from a class name of several words."""
+"""Tells multi-label strings, such as "cat dog", from class names of several words."""
 
 import re
 from collections.abc import Collection
@@ -7,12 +7,12 @@ SEPARATORS = re.compile(r"[\s,;|]+")
 
 
 def made_of_labels(labels: Collection[str]) -> list[str]:
-    """The labels whose every word is a label too, as "cat dog" is beside "cat" and "dog"."""
-    return [label for label, own in _multiword(labels).items() if all(w in labels for w in own)]
+    """Return the labels whose words are all labels too: "cat dog" beside "cat" and "dog"."""
+    return [label for label, words in _multiword(labels).items() if all(w in labels for w in words)]
 
 
 def split_combined(labels: Collection[str], are_tags: bool) -> dict[str, list[str]]:
-    """The labels of a column that are very likely several, each with its parts."""
+    """Map each label that is very likely several labels to its parts."""
     multiword, extended = _multiword(labels), extending_another(labels)
     vocabulary = {word for label in labels for word in SEPARATORS.split(label)}
     are_numbers = all(map(str.isdigit, vocabulary))
@@ -25,15 +25,15 @@ def split_combined(labels: Collection[str], are_tags: bool) -> dict[str, list[st
 
 
 def extending_another(labels: Collection[str]) -> list[str]:
-    """The labels that add words to another: "clear primary water", but also "ankle boot"."""
+    """Return the labels that add words to another: "clear primary water", but also "ankle boot"."""
     known = {frozenset(SEPARATORS.split(label)) for label in labels}
     return [
         label
-        for label, own in _multiword(labels).items()
-        if any(word in labels or frozenset(own) - {word} in known for word in own)
+        for label, words in _multiword(labels).items()
+        if any(word in labels or frozenset(words) - {word} in known for word in words)
     ]
 
 
 def _multiword(labels: Collection[str]) -> dict[str, list[str]]:
     parts = {label: SEPARATORS.split(label) for label in sorted(labels)}
-    return {label: own for label, own in parts.items() if len(own) > 1}
+    return {label: words for label, words in parts.items() if len(words) > 1}

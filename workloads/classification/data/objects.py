@@ -1,4 +1,4 @@
-"""Images that are already in Python: PIL images, and torch datasets of them."""
+"""Reads in-memory data: PIL images, and lists or torch datasets of them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import partial
@@ -16,7 +16,7 @@ from workloads.errors import ExpertGateError, first_line
 
 
 def read_dataset(dataset: Any, name: str = "", *, labelled: bool = True) -> Iterator[Sample]:
-    """Items are (image, label) pairs; without labels, bare images will do."""
+    """Yield a dataset's (image, label) pairs as samples. Unless `labelled`, bare images do too."""
     names = _class_names(dataset)
     for index, item in enumerate(_items(dataset)):
         if isinstance(item, ExpertGateError):
@@ -29,6 +29,7 @@ def read_dataset(dataset: Any, name: str = "", *, labelled: bool = True) -> Iter
 
 
 def object_sample(image: Any, name: str, label: str | None = None) -> Sample:
+    """Make a sample of a PIL image, encoded bytes or a path."""
     return Sample(getattr(image, "filename", "") or name, partial(_image, image), label)
 
 

@@ -1,48 +1,50 @@
-"""The user's options for reading one folder or table, and how messages spell them."""
+"""The user's options for reading a folder or a table, and path matching for them."""
 
 import glob
 import os
-import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from workloads.base import Data
+from workloads.spelling import option
 
 
 class Patterns:
-    """The values of `--exclude` or `--as-class`. Remembers which of them have matched.
+    """The values of the option `exclude` or `as_class`, tracking which have matched.
 
     A value matches the end of a path, and may hold `*`. One that starts with `./` is a whole path,
     from the data's folder or from the working directory.
     """
 
-    def __init__(self, flag: str, values: Sequence[str], root: Path) -> None:
-        self._flag, self._root = flag, root
-        self._globs = [(value, each) for value in values for each in self._globs_of(value)]
+    def __init__(self, name: str, values: Sequence[str], root: Path) -> None:
+        self._name, self._root = name, root
+        self._globs = [(value, pattern) for value in values for pattern in self._globs_of(value)]
         self._unmatched = dict.fromkeys(values)
 
     def match(self, path: Path) -> bool:
-        matched = [value for value, each in self._globs if _absolute(path).match(each)]
+        """Whether any value matches this path."""
+        matched = [value for value, pattern in self._globs if _absolute(path).match(pattern)]
         for value in matched:
             self._unmatched.pop(value, None)
         return bool(matched)
 
     def match_label(self, label: str) -> bool:
-        """Whether a value is this label of a table's, letter for letter."""
+        """Whether any value equals this label exactly."""
         self._unmatched.pop(label, None)
         return any(value == label for value, _ in self._globs)
 
-    def for_names(self, names: Iterable[str]) -> str:
-        """The option as it is typed to match these names, wherever they are."""
-        return " ".join(f"{self._flag} {shlex.quote(name)}" for name in dict.fromkeys(names))
+    def spell(self, names: Iterable[str]) -> str:
+        """Spell the option that matches these names anywhere in the data, for a message."""
+        return option(self._name, list(dict.fromkeys(names)))
 
-    def for_path(self, path: Path) -> str:
-        """The option as it is typed to match only this path."""
-        return self.for_names([f"./{path.relative_to(self._root).as_posix()}"])
+    def spell_path(self, *paths: Path) -> str:
+        """Spell the option that matches only these paths, for a message."""
+        return self.spell(f"./{path.relative_to(self._root).as_posix()}" for path in paths)
 
     def notes(self) -> list[str]:
+        """Return a warning for each value that has matched nothing."""
         return [
-            f"{self.for_names([value])} matches nothing in this task's data. Check its spelling."
+            f"{self.spell([value])} matches nothing in this task's data. Check its spelling."
             for value in self._unmatched
         ]
 
@@ -55,23 +57,23 @@ class Patterns:
 
 
 class Options:
-    """`Data`'s options, with names and paths taken from `root`, the folder that holds the data."""
+    """The reading options of a `Data`, with paths relative to `root`, the data's folder."""
 
     def __init__(self, data: Data, root: Path) -> None:
         self.root = root
         self.columns = data.columns
         self.images = data.images
         self.skip_unreadable = data.skip_unreadable
-        self.exclude = Patterns("--exclude", data.exclude, root)
-        self.as_class = Patterns("--as-class", data.as_class, root)
+        self.exclude = Patterns("exclude", data.exclude, root)
+        self.as_class = Patterns("as_class", data.as_class, root)
         self._excluded_folders: dict[Path, bool] = {}
 
     def excludes(self, file: Path) -> bool:
-        """Whether a file is left out, by itself or with a folder that it lies in."""
+        """Whether `exclude` matches a file, or a folder that contains it."""
         return self.exclude.match(file) or self._excludes_folder(file.parent)
 
     def notes(self) -> list[str]:
-        """On values that have matched nothing. One command gives the same to all of its tasks."""
+        """Return warnings about unmatched values. Not errors: they may match in another task."""
         return self.exclude.notes() + self.as_class.notes()
 
     def _excludes_folder(self, folder: Path) -> bool:

@@ -1,4 +1,4 @@
-"""An inventory of a folder's files, made in one pass, and what a folder's name suggests."""
+"""Scans a folder into a tree of its files, and classifies folder names."""
 
 import re
 from collections.abc import Iterator
@@ -8,10 +8,10 @@ from pathlib import Path
 from workloads.classification.data.options import Options
 from workloads.reading.files import SPLIT_NAMES, check_link, entries, words
 from workloads.reading.images import SUFFIXES, is_image
-from workloads.reading.tables import plain
+from workloads.reading.tables import normalise_name
 
 TEXT_SUFFIXES = frozenset({".txt", ".xml", ".json", ".yaml", ".yml", ".csv"})
-"""Annotations come in as many files as images do, so these are not opened to look for an image."""
+"""Never opened to test for image content: there can be one annotation file for each image."""
 IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "jpeg", "jpg", "png", "data", "set"})
 MASK_WORDS = frozenset(
     {"mask", "masks", "label", "labels", "annotation", "annotations", "ann", "gt", "truth"}
@@ -28,30 +28,31 @@ NUMBERED_PART = re.compile(r"(part|batch|shard|chunk|fold|job|images?|imgs?)\d+"
 
 @dataclass
 class Folder:
-    """A folder and all that lies below it, without litter and what the user has left out."""
+    """A folder and its contents, without hidden files, system files and excluded paths."""
 
     path: Path
     is_class: bool = False
-    """Whether the user has said that it is one."""
-    loose: list[Path] = field(default_factory=list)
-    """The images right inside it."""
+    """Whether the user declared it a class with `as_class`."""
+    direct_images: list[Path] = field(default_factory=list)
+    """The images directly inside it."""
     images: list[Path] = field(default_factory=list)
     """The images at any depth."""
-    others: list[Path] = field(default_factory=list)
+    other_files: list[Path] = field(default_factory=list)
     """The other files at any depth."""
     excluded: list[Path] = field(default_factory=list)
-    """The files and folders that are left out, at any depth."""
+    """The files and folders that `exclude` matches, at any depth."""
     folders: list["Folder"] = field(default_factory=list)
-    """The folders right inside it that hold images."""
+    """The subfolders that hold images."""
     imageless: list["Folder"] = field(default_factory=list)
-    """Those that hold none."""
+    """The subfolders that hold no images."""
 
     @property
     def name(self) -> str:
+        """The last part of the folder's path."""
         return self.path.name
 
     def walk(self) -> Iterator["Folder"]:
-        """It and the folders of images below it, but no declared class or anything inside one."""
+        """Yield this folder and the image folders below it, stopping at declared classes."""
         if not self.is_class:
             yield self
             for folder in self.folders:
@@ -59,7 +60,7 @@ class Folder:
 
 
 def scan(path: Path, options: Options, above: frozenset[Path] = frozenset()) -> Folder:
-    """Lists a folder. Links are followed, but not round in a circle."""
+    """Scan a folder recursively. Symbolic links are followed, except those that form a cycle."""
     folder, real = Folder(path, bool(above) and options.as_class.match(path)), path.resolve()
     for entry in () if real in above else entries(path):
         child = path / entry.name
@@ -69,14 +70,14 @@ def scan(path: Path, options: Options, above: frozenset[Path] = frozenset()) -> 
             inner = scan(child, options, above | {real})
             (folder.folders if inner.images else folder.imageless).append(inner)
             folder.images += inner.images
-            folder.others += inner.others
+            folder.other_files += inner.other_files
             folder.excluded += inner.excluded
         elif _is_image(child):
-            folder.loose.append(child)
+            folder.direct_images.append(child)
             folder.images.append(child)
         else:
             check_link(child)
-            folder.others.append(child)
+            folder.other_files.append(child)
     return folder
 
 
@@ -85,29 +86,29 @@ def _is_image(file: Path) -> bool:
     return suffix in SUFFIXES or (suffix not in (*TEXT_SUFFIXES, ".parquet") and is_image(file))
 
 
-def means_unlabelled(name: str) -> bool:
-    """As CVAT's `no_label`, Roboflow's `Unlabeled`, `unsup` and `pred` do."""
-    return bool(UNLABELLED.fullmatch(plain(name)))
+def is_unlabelled_name(name: str) -> bool:
+    """Whether a name means "no label", such as `no_label`, `Unlabeled`, `unsup` or `pred`."""
+    return bool(UNLABELLED.fullmatch(normalise_name(name)))
 
 
-def means_masks(name: str) -> bool:
-    """As `masks`, `train_labels` and `SegmentationClass` do, and `ski_mask` does not."""
-    own = set(words(name)) - SPLIT_NAMES.keys() - IMAGE_WORDS - {"class", "object", "ground"}
-    return bool(own) and own <= MASK_WORDS
+def is_masks_name(name: str) -> bool:
+    """Whether a name means masks, such as `masks` or `SegmentationClass`, but not `ski_mask`."""
+    rest = set(words(name)) - SPLIT_NAMES.keys() - IMAGE_WORDS - {"class", "object", "ground"}
+    return bool(rest) and rest <= MASK_WORDS
 
 
-def means_images(name: str) -> bool:
-    """As `images`, `JPEGImages` and `train_img` do."""
-    own = set(words(name)) - SPLIT_NAMES.keys()
-    return bool(own) and own <= IMAGE_WORDS
+def is_images_name(name: str) -> bool:
+    """Whether a name just means images, such as `images`, `JPEGImages` or `train_img`."""
+    rest = set(words(name)) - SPLIT_NAMES.keys()
+    return bool(rest) and rest <= IMAGE_WORDS
 
 
-def means_a_part(name: str) -> bool:
-    """As `part0` and `images_001` do."""
-    return bool(NUMBERED_PART.fullmatch(plain(name)))
+def is_part_name(name: str) -> bool:
+    """Whether a name is a numbered part, such as `part0` or `images_001`."""
+    return bool(NUMBERED_PART.fullmatch(normalise_name(name)))
 
 
-def means_only_a_split(name: str) -> bool:
-    """As `test` and `test_images` do, and `test_tube` does not."""
-    own = set(words(name)) - IMAGE_WORDS
-    return len(own) == 1 and own <= SPLIT_NAMES.keys()
+def is_split_name(name: str) -> bool:
+    """Whether a name is only a split's, such as `test` or `test_images`, but not `test_tube`."""
+    rest = set(words(name)) - IMAGE_WORDS
+    return len(rest) == 1 and rest <= SPLIT_NAMES.keys()

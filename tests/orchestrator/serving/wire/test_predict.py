@@ -7,7 +7,7 @@ import ray
 import requests
 from PIL import Image
 
-from orchestrator.serving.limits import MAX_BODY_BYTES, MAX_INPUTS
+from orchestrator.serving.http.limits import MAX_BODY_BYTES, MAX_INPUTS
 from tests.support import KEY, encoded, glyphs, scrape, shapes, stripes
 
 pytestmark = pytest.mark.ray
@@ -97,9 +97,9 @@ def test_the_key_guards_all_but_health_checks_and_the_page(call, served):
     assert call("GET", "/tasks").json() == served.tasks()
 
 
-@pytest.mark.parametrize("model", ["Task", "Health"])
+@pytest.mark.parametrize("model", ["TaskRecord", "Health"])
 def test_replies_have_the_fields_that_the_description_requires(call, model):
-    reply = call("GET", "/tasks").json()[0] if model == "Task" else call("GET", "/healthz").json()
+    reply = call("GET", "/healthz").json() if model == "Health" else call("GET", "/tasks").json()[0]
     schema = call("GET", "/openapi.json").json()["components"]["schemas"][model]
     assert set(schema["required"]) <= reply.keys()
 

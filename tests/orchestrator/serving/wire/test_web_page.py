@@ -65,4 +65,4 @@ def test_the_api_page_shows_the_openapi_description(page):
     page.get_by_role("link", name="API").click()
     expect(page.locator("#routes article").first).to_contain_text("POST /predict")
     expect(page.locator("#routes article").first).to_contain_text("Route among these tasks")
-    expect(page.locator("#schemas")).to_contain_text("The version of the store that answered.")
+    expect(page.locator("#schemas")).to_contain_text("the version of the store that answered.")

@@ -1,0 +1,187 @@
+"""The commands that predict: `predict`, `evaluate`, `report` and `serve`."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from orchestrator.cli import display
+from orchestrator.cli.options import (
+    DEFAULT_STORE,
+    Address,
+    AsClass,
+    AsJson,
+    At,
+    Columns,
+    Data,
+    Exclude,
+    GateActors,
+    Gpu,
+    Images,
+    StorePath,
+    read_options,
+)
+from orchestrator.cli.output import PictureFolder, check_output, write_records
+from orchestrator.cli.progress import ProgressDisplay
+from orchestrator.ensemble import Ensemble
+from orchestrator.schemas import PredictionRecord
+from orchestrator.serving.settings import CACHE_MB, TIMEOUT
+
+
+def predict(
+    inputs: Annotated[list[str], Argument(help="Files, folders, zips or tables.")],
+    task: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Route among these tasks only. May be repeated."),
+    ] = None,
+    reject: Annotated[
+        bool, Option(help="Call an input unknown if its best gate does not recognise it.")
+    ] = True,
+    output: Annotated[
+        Path | None, Option(metavar="FILE", help="Write to a .jsonl, .csv or .parquet file.")
+    ] = None,
+    pictures: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the answers' pictures to this new folder.")
+    ] = None,
+    columns: Columns = None,
+    exclude: Exclude = None,
+    images: Images = None,
+    workers: Annotated[
+        int | None, Option(min=1, metavar="N", help="Spread the inputs over N Ray Data workers.")
+    ] = None,
+    gpu: Gpu = None,
+    store: StorePath = DEFAULT_STORE,
+    at: At = None,
+    address: Address = None,
+    gate_actors: GateActors = None,
+    as_json: AsJson = False,
+) -> None:
+    """Route each input to an expert, and answer it."""
+    if output:
+        check_output(output, inputs)
+    folder = PictureFolder(pictures) if pictures else None
+    failed = False
+
+    def records() -> Iterator[PredictionRecord]:
+        nonlocal failed
+        answers = ensemble.iter_predict(
+            *inputs,
+            task=task or None,
+            reject=reject,
+            workers=workers,
+            gpu=gpu,
+            **read_options(columns, exclude, images),
+        )
+        for record in folder.write(answers) if folder else answers:
+            failed |= "error" in record
+            if "error" in record and (output or not as_json):
+                with progress.paused():
+                    display.failed_input(record)
+            yield record
+
+    with ProgressDisplay(shown=output is not None) as progress:
+        ensemble = Ensemble.open(
+            store, at=at, address=address, gate_actors=gate_actors, progress=progress
+        )
+        if folder:
+            folder.check_workload(ensemble.describe()["workload"])
+        if output:
+            write_records(records(), output)
+        else:
+            for record in records():
+                show = partial(display.prediction, as_paths=pictures is not None)
+                (display.json if as_json else show)(record)
+    if folder and not failed:
+        folder.check_written()
+    raise typer.Exit(int(failed))
+
+
+def evaluate(
+    data: Data,
+    columns: Columns = None,
+    exclude: Exclude = None,
+    as_class: AsClass = None,
+    images: Images = None,
+    store: StorePath = DEFAULT_STORE,
+    at: At = None,
+    address: Address = None,
+    gate_actors: GateActors = None,
+    as_json: AsJson = False,
+) -> None:
+    """Route every test sample on its own, with no task name, and measure the answers."""
+    with ProgressDisplay() as progress:
+        ensemble = Ensemble.open(
+            store, at=at, address=address, gate_actors=gate_actors, progress=progress
+        )
+        metrics = ensemble.evaluate(*data, **read_options(columns, exclude, images, as_class))
+    (display.json if as_json else display.evaluation)(metrics)
+
+
+def report(
+    data: Annotated[list[str] | None, Argument(help="Test data, as for `evaluate`.")] = None,
+    output: Annotated[Path, Option(metavar="FILE.html")] = Path("report.html"),
+    columns: Columns = None,
+    exclude: Exclude = None,
+    as_class: AsClass = None,
+    images: Images = None,
+    store: StorePath = DEFAULT_STORE,
+    at: At = None,
+    address: Address = None,
+    gate_actors: GateActors = None,
+    as_json: AsJson = False,
+) -> None:
+    """Draw the ensemble in one HTML file: parents, relatedness and, given data, its accuracy."""
+    with ProgressDisplay() as progress:
+        ensemble = Ensemble.open(
+            store, at=at, address=address, gate_actors=gate_actors, progress=progress
+        )
+        written = ensemble.report(
+            *data or (), output=output, **read_options(columns, exclude, images, as_class)
+        )
+    (display.json if as_json else display.report_written)({"report": str(written)})
+
+
+def serve(
+    host: Annotated[str, Option(help="Any but loopback needs EXPERTGATE_API_KEY.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    replicas: Annotated[int, Option(min=1, metavar="N", help="The fewest replicas.")] = 1,
+    max_replicas: Annotated[
+        int | None, Option(min=1, metavar="N", help="Under load. Default: one a GPU, or a node.")
+    ] = None,
+    gpus: Annotated[
+        float | None,
+        Option(min=0, max=1, metavar="SHARE", help="Of a GPU, for each replica. Default: 0.25."),
+    ] = None,
+    cache_mb: Annotated[
+        int, Option(min=1, metavar="N", help="Memory for experts, in each replica.")
+    ] = CACHE_MB,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="For a request.")] = TIMEOUT,
+    store: StorePath = DEFAULT_STORE,
+    at: At = None,
+    address: Address = None,
+    gate_actors: GateActors = None,
+    as_json: AsJson = False,
+) -> None:
+    """Serve the ensemble over HTTP with Ray Serve, until Ctrl-C. It follows the store."""
+    sizes = {"replicas": replicas, "max_replicas": max_replicas, "gpus": gpus, "cache_mb": cache_mb}
+    with ProgressDisplay() as progress:
+        ensemble = Ensemble.open(
+            store, at=at, address=address, gate_actors=gate_actors, progress=progress
+        )
+        with (
+            ensemble.serve(host, port, timeout=timeout, **sizes) as url,
+            suppress(KeyboardInterrupt),
+        ):
+            progress.close()
+            from orchestrator.serving.client import watch
+            from orchestrator.serving.http.auth import api_key
+
+            (display.json if as_json else display.server_started)(
+                {"url": url, "key": bool(api_key())}
+            )
+            for health in watch(url):
+                display.health(health)

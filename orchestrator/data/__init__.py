@@ -1,0 +1,1 @@
+"""Names users' data, brings it onto the local disk, and manages scratch space."""

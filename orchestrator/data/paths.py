@@ -1,0 +1,19 @@
+"""Refuses a path at which a result would be lost."""
+
+import os
+from pathlib import Path
+
+from orchestrator.store.locations import PathOrUrl
+from workloads.errors import ExpertGateError
+
+SHARED = "Give an s3:// or gs:// address, or an absolute path that every node mounts."
+
+
+def check_persistent(place: PathOrUrl) -> None:
+    """Raise if the path is in a Ray job's temporary folder, where its relative paths lead."""
+    in_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    if in_job and isinstance(place, Path) and "working_dir_files" in place.resolve().parts:
+        raise ExpertGateError(
+            f"{place.name} would be written in the job's temporary folder, and lost. {SHARED}",
+            "invalid_option",
+        )

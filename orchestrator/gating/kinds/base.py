@@ -1,0 +1,120 @@
+"""The interface of a kind of gate."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from orchestrator.gating.routes import Route, Score
+from workloads.base import GateData, Weights
+from workloads.settings import GateSettings
+
+
+class FittedGate(NamedTuple):
+    """A new task's gate."""
+
+    weights: Weights
+    validation_error: float
+    """The mean error on held-out data. Only that can be compared with another gate's error."""
+
+
+class OldGate(NamedTuple):
+    """An earlier task's gate."""
+
+    weights: Weights
+    samples: int | None
+    """The number of samples that its task had, if the store records it."""
+
+
+class GateLookup(Protocol):
+    """Gives a kind of gate access to the tasks that compete for an input."""
+
+    def file(self, task: str) -> str:
+        """Return the name of a task's gate file. Files never change, so it is a safe cache key."""
+
+    def weights(self, file: str) -> Weights:
+        """Load a gate, or raise DamageError."""
+
+    def neighbours(self, task: str, features: Tensor, count: int) -> dict[str, float]:
+        """Find the `count` gates with the least total error on a task's typical features.
+
+        Returns their files and errors, best first. It is cached by task and version, so the
+        [rows, width] `features` must depend on the task's gate alone.
+        """
+
+    def overlap(self, one: str, other: str) -> float:
+        """Return the share of the older task's inputs that the newer was estimated to take."""
+
+
+class GateKind(ABC):
+    """A kind of autoencoder. It holds no gate itself: a gate is a dictionary of tensors."""
+
+    def __init__(self, settings: GateSettings) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def fit(self, data: GateData) -> FittedGate:
+        """Fit a new task's gate."""
+
+    def pack(self, gate: Weights, coarse: bool = False) -> "GateStack":
+        """Prepare one gate for scoring, in tensors that concatenate along their first dimension.
+
+        A `coarse` gate may be an approximation that is only good enough for a shortlist.
+        """
+        return GateStack(self, {name: weight[None] for name, weight in gate.items()})
+
+    @abstractmethod
+    def errors(self, packed: Weights, features: Tensor) -> Tensor:
+        """Score [batch, width] features on packed gates. Returns [batch, gates], on the CPU."""
+
+    def score(self, gate: Weights, features: Tensor) -> Tensor:
+        """Return one gate's [batch] reconstruction errors."""
+        return self.pack(gate).errors(features)[:, 0]
+
+    @abstractmethod
+    def is_known(self, gate: Weights, features: Tensor) -> Tensor:
+        """Novelty detection: [batch] booleans, true where an input is like the gate's own data."""
+
+    @abstractmethod
+    def route(
+        self, features: Tensor, scores: Sequence[Score], known: bool, gates: GateLookup
+    ) -> Route:
+        """Make the route of one input, from its [width] features and its top-k scores."""
+
+    @abstractmethod
+    def estimate_forgetting(
+        self, old: Mapping[str, OldGate], new: Weights, data: GateData
+    ) -> dict[str, float]:
+        """Estimate the share of each old task's inputs that a new gate, fitted to `data`, takes.
+
+        A task that clearly loses nothing may be left out.
+        """
+
+
+@dataclass(eq=False)
+class GateStack:
+    """Packed gates of one kind, which are scored together."""
+
+    kind: GateKind
+    tensors: Weights
+
+    def errors(self, features: Tensor) -> Tensor:
+        """Score [batch, width] features. Returns [batch, gates], on the CPU."""
+        return self.kind.errors(self.tensors, features)
+
+    @classmethod
+    def concatenate(cls, stacks: Sequence[Self], device: torch.device | None = None) -> Self:
+        """Join stacks into one. On a CPU the parts become views of it, to save memory."""
+        parts = [stack.tensors for stack in stacks]
+        joined = {name: torch.cat([part[name] for part in parts]).to(device) for name in parts[0]}
+        for name, whole in joined.items():
+            if whole.dtype == torch.half:  # a storage format only; it is slow to compute in
+                joined[name] = whole.float()
+            elif whole.is_cpu:
+                views = whole.split([len(part[name]) for part in parts])
+                for part, view in zip(parts, views, strict=True):
+                    part[name] = view
+        return cls(stacks[0].kind, joined)

@@ -1,0 +1,205 @@
+"""Routes a batch: finds each input's best gates, tests it for novelty, and reranks close tasks.
+
+A Router runs inside each gate actor or, where there is no cluster, in the caller's own process.
+"""
+
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from cachetools import LRUCache, cachedmethod
+from torch import Tensor
+
+from orchestrator.gating.index import ALL_GATES, GateIndex, IndexBuilder, Shard
+from orchestrator.gating.kinds import gate_kind
+from orchestrator.gating.kinds.base import GateStack
+from orchestrator.gating.routes import MAX_CANDIDATES, Candidates, Route, Score
+from orchestrator.store.locations import PathOrUrl
+from orchestrator.store.records import Snapshot, Version
+from orchestrator.store.store import Store
+from orchestrator.store.tensors import load_weights
+from workloads.base import Weights
+from workloads.errors import ExpertGateError
+
+K = TypeVar("K")
+log = logging.getLogger(__name__)
+
+
+class Search(Protocol):
+    """Searches all the gates that compete for an input: one index, or every actor's."""
+
+    def top_k(self, features: Tensor) -> list[list[Score]]:
+        """Return the best few gates for each row, best first."""
+
+    def total_errors(self, features: Tensor, include: str | None = None) -> dict[str, float]:
+        """Sum each of the nearest gates' errors over the rows."""
+
+
+class Router:
+    """`Gates` in this process. Each call names a version, and is answered for exactly that one."""
+
+    def __init__(self, root: PathOrUrl) -> None:
+        """Reads nothing yet: in an actor, a store that cannot be read would look like a crash."""
+        self._root = root
+        self._cache: _GateCache | None = None
+
+    def load(self, version: Version) -> None:
+        """Index this version's gates ahead of use."""
+        self.index(version)
+
+    def index(self, version: Version, shard: Shard = ALL_GATES) -> GateIndex:
+        """Return the index of a shard of this version's gates."""
+        return self._cache_for(version).index(version, shard)
+
+    def total_errors(
+        self, version: Version, features: Tensor, include: str | None = None
+    ) -> dict[str, float]:
+        """Sum each gate's errors over the rows, for the nearest few dozen gates and `include`."""
+        return self.index(version).total_errors(features, include)
+
+    def route(
+        self,
+        version: Version,
+        features: Tensor,
+        candidates: Sequence[Candidates],
+        all_gates: Search | None = None,
+    ) -> list[Route | ExpertGateError]:
+        """Route each row of [batch, width] features among its own candidates.
+
+        An actor passes `all_gates`, which searches the other actors' shards as well as its own.
+        """
+        cache = self._cache_for(version)
+        snapshot = cache.snapshot(version)
+
+        def route_among(named: Candidates, rows: list[int]) -> list[Route | ExpertGateError]:
+            search = cache.subset(snapshot, named) if named else all_gates or self.index(version)
+            return _route(features[rows], _Lookup(cache, snapshot, named, search))
+
+        return _by_group(candidates, route_among)
+
+    def _cache_for(self, version: Version) -> "_GateCache":
+        with suppress(ExpertGateError):
+            if (cache := self._cache) and cache.snapshot(version):
+                return cache
+        cache = _GateCache(Store(self._root))  # another store may have been put in its place
+        cache.snapshot(version)
+        self._cache = cache
+        return cache
+
+
+class _GateCache:
+    """What a router keeps of one store. All that is costly is keyed by file, to outlast commits."""
+
+    def __init__(self, store: Store) -> None:
+        self.kind = gate_kind(store.manifest.gates)
+        self._store, self._builder = store, IndexBuilder(store, self.kind)
+        self._lock = threading.Condition()
+        self._snapshots: LRUCache[Any, Snapshot] = LRUCache(4)
+        # Two, so that callers on either side of a commit do not evict each other.
+        self._indexes: LRUCache[Any, GateIndex] = LRUCache(2)
+        self._weights: LRUCache[Any, Weights] = LRUCache(MAX_CANDIDATES)
+        self._subsets: LRUCache[Any, GateIndex] = LRUCache(
+            MAX_CANDIDATES, getsizeof=lambda index: len(index.tasks)
+        )
+        self._neighbours: LRUCache[Any, dict[str, float]] = LRUCache(4096)
+
+    @cachedmethod(lambda self: self._snapshots, condition=lambda self: self._lock)
+    def snapshot(self, version: Version) -> Snapshot:
+        if (snapshot := self._store.snapshot(version.number)).version != version:
+            raise ExpertGateError(
+                f"Version {version.number} of the store at {self._store.root} is not the one that "
+                "was opened. The store was replaced while in use: open it again.",
+                "conflict",
+            )
+        return snapshot
+
+    @cachedmethod(lambda self: self._indexes, condition=lambda self: self._lock)
+    def index(self, version: Version, shard: Shard) -> GateIndex:
+        index = self._builder.build(self.snapshot(version).tasks, shard)
+        log.info("Indexed %d gates of version %d", len(index.tasks), version.number)
+        return index
+
+    @cachedmethod(lambda self: self._weights, condition=lambda self: self._lock)
+    def weights(self, file: str) -> Weights:
+        """Load a gate in full precision. An index holds only what scoring needs."""
+        return load_weights(self._store, file)
+
+    @cachedmethod(
+        lambda self: self._subsets,
+        key=lambda self, snapshot, tasks: tuple((t, snapshot.task(t).gate) for t in tasks),
+        condition=lambda self: self._lock,
+    )
+    def subset(self, snapshot: Snapshot, tasks: Candidates) -> GateIndex:
+        """Index only the tasks that a user named, so that no other task's gate is needed."""
+        stacks = [self.kind.pack(self.weights(snapshot.task(task).gate)) for task in tasks]
+        return GateIndex(tasks, [GateStack.concatenate(stacks)])
+
+    @cachedmethod(
+        lambda self: self._neighbours,
+        key=lambda self, gates, task, *_: (gates.snapshot.version, gates.candidates, task),
+        condition=lambda self: self._lock,
+    )
+    def neighbours(
+        self, gates: "_Lookup", task: str, features: Tensor, count: int
+    ) -> dict[str, float]:
+        errors = gates.search.total_errors(features)
+        nearest = sorted(errors, key=lambda name: (errors[name], name))[:count]
+        return {gates.file(name): errors[name] for name in nearest}
+
+
+@dataclass(frozen=True)
+class _Lookup:
+    """The `GateLookup` of one version and one set of candidates."""
+
+    cache: _GateCache
+    snapshot: Snapshot
+    candidates: Candidates
+    search: Search
+
+    def file(self, task: str) -> str:
+        return self.snapshot.tasks[task].gate
+
+    def weights(self, file: str) -> Weights:
+        return self.cache.weights(file)
+
+    def neighbours(self, task: str, features: Tensor, count: int) -> dict[str, float]:
+        return self.cache.neighbours(self, task, features, count)
+
+    def overlap(self, one: str, other: str) -> float:
+        tasks = self.snapshot.tasks
+        return max(tasks[one].takes_from.get(other, 0), tasks[other].takes_from.get(one, 0))
+
+
+def _route(features: Tensor, gates: _Lookup) -> list[Route | ExpertGateError]:
+    """Route rows that have the same candidates."""
+    kind, scores = gates.cache.kind, gates.search.top_k(features)
+
+    def route_won_by(task: str, rows: list[int]) -> Iterator[Route | ExpertGateError]:
+        known = kind.is_known(gates.weights(gates.file(task)), features[rows]).tolist()
+        for row, is_known in zip(rows, known, strict=True):
+            try:
+                yield kind.route(features[row], scores[row], is_known, gates)
+            except ExpertGateError as error:  # a close rival's gate is damaged
+                yield error
+
+    return _by_group([best.task for best, *_ in scores], route_won_by)
+
+
+def _by_group(
+    keys: Sequence[K], route: Callable[[K, list[int]], Iterable[Route | ExpertGateError]]
+) -> list[Route | ExpertGateError]:
+    """Route the rows that share a key together. If that fails, only those rows get the error."""
+    groups = defaultdict(list)
+    for row, key in enumerate(keys):
+        groups[key].append(row)
+    results: dict[int, Route | ExpertGateError] = {}
+    for key, rows in groups.items():
+        try:
+            results.update(zip(rows, route(key, rows), strict=True))
+        except ExpertGateError as error:
+            results.update(dict.fromkeys(rows, error.with_traceback(None)))
+    return [results[row] for row in range(len(keys))]

@@ -1,0 +1,102 @@
+"""What the gates say about an input, and how a task is selected from that."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from orchestrator.store.records import Version
+from workloads.errors import ExpertGateError
+
+TOP_K = 5
+"""The number of best gates that are kept for each input."""
+MAX_CANDIDATES = 256
+MIN_CONFIDENCE = 5e-5
+"""Experts round their confidences, so 0 stands for anything below this."""
+
+Candidates = tuple[str, ...]
+"""The tasks that compete for an input, sorted by name. Empty means all tasks."""
+
+
+class Score(NamedTuple):
+    """One gate's reconstruction error on one input. Scores sort best first."""
+
+    error: float
+    task: str
+
+
+class Selection(NamedTuple):
+    """The task that answers an input."""
+
+    task: str
+    probabilities: dict[str, float]
+    """Of the top-k tasks, as users see them under `gate`."""
+    task_confidence: float
+    """The calibrated probability that the task is the right one."""
+
+
+class Route(NamedTuple):
+    """All that the gates know about one input. With the experts' confidences, it selects a task."""
+
+    known: bool
+    """Whether the input is in-distribution for its best gate."""
+    probabilities: dict[str, float]
+    """Of the top-k tasks, from the gates' errors alone."""
+    logits: dict[str, float]
+    """Its keys are the tasks whose experts must run, usually one. Its values are for reranking."""
+    confidence_weight: float = 0
+    """The weight of an expert's log confidence, which is added to its logit."""
+    reliabilities: Mapping[str, Mapping[str, float]] = {}
+    """[winner][rival]: a shrinkage factor from 0 to 1 on their log-odds. If absent, it is 1."""
+    task_confidence: float | None = None
+    """Replaces the winner's probability, for gates whose probabilities are not calibrated."""
+
+    def select(self, confidences: Mapping[str, float]) -> Selection:
+        """Select a task, given the confidence of each expert in `logits`."""
+        logits = {
+            task: logit + self.confidence_weight * math.log(max(MIN_CONFIDENCE, confidences[task]))
+            for task, logit in self.logits.items()
+        }
+        winner = max(sorted(logits), key=logits.__getitem__)
+        mass = sum(self.probabilities[task] for task in logits)
+        reranked = self.probabilities | {task: mass * p for task, p in softmax(logits).items()}
+
+        reliability = self.reliabilities.get(winner, {})
+        odds = {t: (p / reranked[winner]) ** reliability.get(t, 1) for t, p in reranked.items()}
+        probabilities = {task: value / sum(odds.values()) for task, value in odds.items()}
+        return Selection(winner, probabilities, self.task_confidence or probabilities[winner])
+
+
+class Gates(Protocol):
+    """All the gates of a store: a `Router` in this process, or a `GatePool` of actors."""
+
+    def load(self, version: Version) -> None:
+        """Load this version's gates ahead of use, or raise ExpertGateError."""
+
+    def route(
+        self, version: Version, features: Tensor, candidates: Sequence[Candidates]
+    ) -> list[Route | ExpertGateError]:
+        """Route each row of [batch, width] features. One that needs a damaged gate fails alone."""
+
+    def total_errors(
+        self, version: Version, features: Tensor, include: str | None = None
+    ) -> dict[str, float]:
+        """Sum errors over [rows, width] features, for the nearest few dozen gates and `include`."""
+
+
+def as_candidates(tasks: Iterable[str]) -> Candidates:
+    """Sort and deduplicate the tasks that a user named."""
+    if len(distinct := set(tasks)) > MAX_CANDIDATES:
+        raise ExpertGateError(
+            f"{len(distinct)} tasks are named. Name up to {MAX_CANDIDATES}, or none to use all.",
+            "invalid_option",
+        )
+    return tuple(sorted(distinct))
+
+
+def softmax(logits: Mapping[str, float]) -> dict[str, float]:
+    """Turn each task's logit into a probability."""
+    highest = max(logits.values())
+    odds = {task: math.exp(logit - highest) for task, logit in logits.items()}
+    return {task: value / sum(odds.values()) for task, value in odds.items()}

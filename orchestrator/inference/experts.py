@@ -1,0 +1,125 @@
+"""Loads a store's experts on demand, into a cache of bounded size."""
+
+import json
+import logging
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from itertools import islice
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from orchestrator.progress import Recorder
+from orchestrator.store.records import Task
+from orchestrator.store.store import Store
+from orchestrator.store.tensors import load_expert
+from workloads.base import Expert, Workload
+
+log = logging.getLogger(__name__)
+
+DEFAULT_BYTES = 2 << 30
+LOADERS = 4
+"""The number of experts that load at once. They are in memory on top of the cache's bound."""
+
+_Key = tuple[str, str]
+
+
+class _Loaded(NamedTuple):
+    expert: Expert
+    size: int
+
+
+class ExpertCache:
+    """A thread-safe LRU cache of experts, each counted at the size of its saved weights."""
+
+    def __init__(
+        self,
+        store: Store,
+        workload: Workload,
+        max_bytes: int = DEFAULT_BYTES,
+        recorder: Recorder | None = None,
+    ) -> None:
+        self.store, self.workload, self.recorder = store, workload, recorder or Recorder()
+        # An expert that is larger than the whole cache has it to itself.
+        self._cache: LRUCache[_Key, _Loaded] = LRUCache(
+            max_bytes, getsizeof=lambda loaded: min(loaded.size, max_bytes)
+        )
+        self._loading: dict[_Key, Future[Expert]] = {}
+        self._loaders = ThreadPoolExecutor(LOADERS, "expert-loader")
+        self._lock = threading.Lock()
+
+    def __getitem__(self, task: Task) -> Expert:
+        """Return a task's expert, waiting for it to load if need be."""
+        return self._request(task).result()
+
+    def cached(self, task: Task) -> Expert | None:
+        """Return a task's expert if it is in memory."""
+        with self._lock:
+            loaded = self._cache.get(_key(task))
+        return loaded.expert if loaded else None
+
+    def in_rounds(self, tasks: Iterable[Task]) -> Iterator[dict[str, Expert | Exception]]:
+        """Yield experts by task name: first all that are in memory, then each as its load ends."""
+        ready: dict[str, Expert | Exception] = {}
+        missing = []
+        for task in tasks:
+            if (expert := self.cached(task)) is None:
+                missing.append(task)
+            else:
+                ready[task.name] = expert
+            self.recorder.record("expert_cache_misses" if expert is None else "expert_cache_hits")
+        # Loads are requested a few at a time, or finished ones would pile up in memory.
+        waiting = iter(missing)
+        loads = {task.name: self._request(task) for task in islice(waiting, LOADERS)}
+        yield ready
+        while loads:
+            done = wait(loads.values(), return_when=FIRST_COMPLETED).done
+            name = next(name for name, load in loads.items() if load in done)
+            yield {name: _outcome(loads.pop(name))}
+            loads |= {task.name: self._request(task) for task in islice(waiting, 1)}
+
+    @property
+    def size_bytes(self) -> int:
+        """The size of the experts that are in memory."""
+        return int(self._cache.currsize)
+
+    def _request(self, task: Task) -> Future[Expert]:
+        """Start a load, or join the one that is under way."""
+        with self._lock:
+            if loaded := self._cache.get(key := _key(task)):
+                future: Future[Expert] = Future()
+                future.set_result(loaded.expert)
+                return future
+            if key not in self._loading:
+                self._loading[key] = self._loaders.submit(self._load, task)
+            return self._loading[key]
+
+    def _load(self, task: Task) -> Expert:
+        start = time.perf_counter()
+        try:
+            saved = load_expert(self.store, task)
+            expert = self.workload.expert(saved)
+            size = sum(weight.nbytes for weight in saved.weights.values())
+            with self._lock:
+                self._cache[_key(task)] = _Loaded(expert, size)
+        finally:
+            with self._lock:
+                del self._loading[_key(task)]
+        seconds = time.perf_counter() - start
+        log.info("Loaded the expert of %r (%.1f MB) in %.2f s", task.name, size / 1e6, seconds)
+        self.recorder.record("expert_load_seconds", seconds)
+        return expert
+
+
+def _key(task: Task) -> _Key:
+    """The details count too: tasks may share a file of weights but name their classes otherwise."""
+    return task.expert, json.dumps(task.details)
+
+
+def _outcome(load: Future[Expert]) -> Expert | Exception:
+    try:
+        return load.result()
+    except Exception as error:  # it is raised to the callers who need this expert
+        return error

@@ -1,0 +1,142 @@
+"""One call of `learn`: check everything that can be checked, then learn each task in turn."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from orchestrator.context import Context
+from orchestrator.data.naming import about_task
+from orchestrator.data.staging import Staging, staged
+from orchestrator.learning.backends import StartBackend, ray_backend
+from orchestrator.learning.confirmation import Confirm, check_replacement, decline
+from orchestrator.learning.options import LearnOptions
+from orchestrator.progress import begin
+from orchestrator.schemas import TaskRecord
+from orchestrator.store.records import Task
+from orchestrator.store.store import Store
+from workloads.base import Data, Plan, Survey, Workload
+from workloads.errors import ExpertGateError
+from workloads.fingerprint import fingerprint_files
+from workloads.registry import DEFAULT_WORKLOAD, find_workload
+
+log = logging.getLogger(__name__)
+
+Warn = Callable[[str, str], None]
+"""A callback that is given a task's name and a warning about its data, before any training."""
+
+
+def ignore(task: str, warning: str) -> None:
+    """Do nothing. This is the default `warn`: the warnings are in each task's `notes` too."""
+
+
+def learn_tasks(
+    context: Context,
+    sources: Mapping[str, Any],
+    options: LearnOptions,
+    confirm: Confirm = decline,
+    warn: Warn = ignore,
+    start_backend: StartBackend = ray_backend,
+) -> Iterator[TaskRecord]:
+    """Learn each named source, and yield each task as it is committed.
+
+    A task that the store already has, from the same data, is yielded as `unchanged`.
+    """
+    context.check_writable()
+    if not (exists := Store.exists(context.location)):
+        with _unless_created_meanwhile(context):
+            Store.check_vacant(context.location)
+    old: Mapping[str, Task] = context.snapshot().tasks if exists else {}
+    for name in () if options.replace else old.keys() & sources.keys():
+        if not old[name].details.get("fingerprint"):  # no survey could show that it is the same
+            context.snapshot().check_free(name)
+    options.check(old.keys() - islice(sources, 1))  # later tasks have these parents and more
+
+    with ExitStack() as stack:
+        # One CPU worker always fits, so in that case a fault in the data need not wait for Ray.
+        if options.workers > 1 or options.gpu:
+            stack.enter_context(context.workers(options.workers, options.gpu))
+        workload = find_workload(context.store.manifest.workload if exists else DEFAULT_WORKLOAD)
+        staging = stack.enter_context(staged(workload, options, context.progress))
+        data, surveys = {}, {}
+        for name, source in sources.items():
+            with about_task(name):
+                data[name] = staging.local(source, options.skip_unreadable)
+                surveys[name] = _survey(context, name, workload, data[name], staging)
+        unchanged = _check_taken_names(context, old, surveys, options, confirm)
+        if not exists:
+            with _unless_created_meanwhile(context):
+                context.create_store(DEFAULT_WORKLOAD, {})
+        if new := [name for name in surveys if name not in unchanged]:
+            _check_plan(context, options)
+            for name in new:
+                for note in surveys[name].notes:
+                    warn(name, note)
+            backend = stack.enter_context(start_backend(context, options))
+            from orchestrator.learning.learner import Learner, NewTask  # imports torch
+
+        for name, survey in surveys.items():
+            if name in unchanged:
+                yield {**old[name].describe(), "unchanged": True}
+                continue
+            with about_task(name):
+                task = NewTask(name, data[name], survey, old.get(name))
+                record = Learner(task, options, context, backend, confirm).learn().describe()
+            yield {**record, "skipped": list(survey.skipped)} if options.skip_unreadable else record
+
+
+@contextmanager
+def _unless_created_meanwhile(context: Context) -> Iterator[None]:
+    """Suppress an error in the block if another `learn` has just created the same kind of store."""
+    try:
+        yield
+    except ExpertGateError:
+        created = Store.exists(context.location)
+        if not created or context.store.manifest.workload != DEFAULT_WORKLOAD:
+            raise
+
+
+def _check_plan(context: Context, options: LearnOptions) -> None:
+    """Have the workload refuse what it cannot follow, before any features are extracted."""
+    from orchestrator.store.tensors import load_expert  # imports torch
+
+    plan = Plan(depth=options.depth, options=options.options)
+    if options.parent:
+        parent = load_expert(context.store, context.snapshot().task(options.parent))
+        plan = replace(plan, parent=parent, force_parent=True)
+    context.workload.check(plan)
+
+
+def _survey(
+    context: Context, name: str, workload: type[Workload], data: Data, staging: Staging
+) -> Survey:
+    """Run the workload's survey, add a fingerprint, and name files as the user knows them."""
+    survey = workload.survey(data, begin(context.progress, f"{name}: checking the data"))
+    log.info("%r has %d samples in %d classes", name, survey.samples, len(survey.classes))
+    return replace(
+        survey,
+        skipped=list(map(staging.original, survey.skipped)),
+        notes=list(map(staging.original, survey.notes)),
+        fingerprint=survey.fingerprint or fingerprint_files(data),
+    )
+
+
+def _check_taken_names(
+    context: Context,
+    old: Mapping[str, Task],
+    surveys: Mapping[str, Survey],
+    options: LearnOptions,
+    confirm: Confirm,
+) -> set[str]:
+    """Refuse, or ask about, each name that is taken. Returns those whose data has not changed."""
+    unchanged = set()
+    for name in filter(old.__contains__, surveys):
+        if options.replace:
+            check_replacement(old[name], surveys[name], confirm)
+        elif surveys[name].fingerprint == old[name].details["fingerprint"]:
+            unchanged.add(name)
+        else:
+            context.snapshot().check_free(name)
+    return unchanged

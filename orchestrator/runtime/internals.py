@@ -1,0 +1,159 @@
+"""Every use of Ray's private parts, for things that Ray has no public setting for.
+
+These were tested with the versions of Ray that pyproject.toml allows. Check each one before raising
+that cap; tests/orchestrator/runtime/test_launcher.py watches the result from outside. Imports are
+local, so that a process loads only the Ray libraries that it uses.
+"""
+
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import ray
+
+
+@contextmanager
+def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Replace an attribute for a block. If Ray has renamed it, this fails and nothing starts."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+# Starting a head
+
+
+def without_usage_reporting(jobs: bool) -> AbstractContextManager[None]:
+    """Keep `ray.init` from starting the dashboard module that reports usage.
+
+    That module probes cloud metadata addresses and posts a report, even with the dashboard and
+    usage statistics off. So the API server is not started or, for `jobs`, loads only other modules.
+    """
+    from ray._private import node, services
+
+    if not jobs:
+        return _patched(node.Node, "start_api_server", lambda *_, **__: None)
+    start = services.start_ray_process
+
+    def start_process(command: list[str], kind: str, *rest: Any, **options: Any) -> Any:
+        if kind == "dashboard":
+            command = [*command, "--modules-to-load=JobHead,NodeHead,ServeHead,StateHead"]
+        # The agent that runs jobs has a fixed port, which another Ray here may have taken.
+        command = [re.sub(r"--listen-port=\d+", "--listen-port=0", part) for part in command]
+        return start(command, kind, *rest, **options)
+
+    return _patched(services, "start_ray_process", start_process)
+
+
+def start_head(folder: str, dashboard: bool) -> str:
+    """Start a head that keeps its files in `folder`, and return its address."""
+    ray.init(
+        "local",
+        include_dashboard=dashboard,
+        log_to_driver=False,
+        _temp_dir=folder,
+        dashboard_port=0,
+    )
+    address: str = ray.get_runtime_context().gcs_address
+    # As `ray start` does. Without it, a job joins whichever Ray it finds on the machine.
+    ray._private.utils.write_ray_address(address, folder)
+    return address
+
+
+def start_node(address: str, folder: str, resources: dict[str, Any]) -> int:
+    """Add a node on this machine to a cluster, and return the process id of its raylet."""
+    from ray._private import node, parameter
+
+    options: dict[str, Any] = {
+        "gcs_address": address,
+        "temp_dir": folder,
+        "object_store_memory": 256 << 20,
+        "include_log_monitor": False,
+        "dashboard_agent_listen_port": 0,
+        # Each node unpacks a job's code afresh, and would delete it from under another.
+        "runtime_env_dir_name": f"code-{uuid.uuid4().hex}",
+    }
+    added = node.Node(parameter.RayParams(**options, **resources), shutdown_at_exit=False)
+    return int(added.all_processes["raylet"][0].process.pid)
+
+
+# The driver
+
+
+def on_loopback() -> AbstractContextManager[None]:
+    """Keep Ray from rewriting a loopback address to the outward one, where no one listens.
+
+    Its environment variable for this is read on import, which may have happened already.
+    """
+    return _patched(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False)
+
+
+def without_raylet_notices() -> AbstractContextManager[None]:
+    """Keep the raylet's notices off standard output, where they go despite `log_to_driver`."""
+    return _patched(ray._private.worker, "_worker_logs_enabled", False)
+
+
+# The cluster's state
+
+
+def dashboard_url() -> str:
+    """Return the dashboard's HOST:PORT, or "" if there is none."""
+    return ray._private.worker.get_dashboard_url() or ""
+
+
+def autoscaler_groups() -> list[tuple[Any, int]]:
+    """Return each node group's resources and its most nodes (negative: no limit), if reported."""
+    config = ray._private.state.state.get_cluster_config()
+    return [(g.resources, g.max_count) for g in config.node_group_configs] if config else []
+
+
+def free_gpus() -> dict[str, float]:
+    """Return the unreserved GPUs of each node, by its id."""
+    free = ray._private.state.available_resources_per_node()
+    return {node: resources.get("GPU", 0) for node, resources in free.items()}
+
+
+def local_cpus() -> int:
+    """Return this node's CPUs, within any container limit."""
+    return int(ray._private.utils.get_num_cpus())
+
+
+# Ray Train and Ray Serve
+
+
+def torch_trainer(*arguments: Any, **options: Any) -> Any:
+    """Make a TorchTrainer that forms no process group and needs no dashboard."""
+    from ray.train.backend import BackendConfig
+    from ray.train.torch import TorchTrainer
+
+    class Trainer(TorchTrainer):
+        def _create_default_callbacks(self) -> list[Any]:
+            """Drop Train's cleaner if it has no dashboard: it would only delay each job by 12 s."""
+            callbacks: list[Any] = super()._create_default_callbacks()  # type: ignore[misc]
+            cleaner = "PlacementGroupCleanerCallback"
+            return [c for c in callbacks if dashboard_url() or type(c).__name__ != cleaner]
+
+    trainer: Any = Trainer(*arguments, **options)
+    trainer.backend_config = BackendConfig()  # which also spares the controller importing torch
+    return trainer
+
+
+def serve_http_host() -> str:
+    """Return the host that Serve's proxy listens on, from inside a replica."""
+    from ray import serve
+
+    client: Any = serve.context._get_global_client()
+    return str(client.http_config.host)
+
+
+def bind_replica_port_to(host: str) -> None:
+    """Keep this replica's internal gRPC port on one interface. Serve opens it on all of them."""
+    from ray.serve._private import replica
+
+    listen: Any = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: listen(server, f"{host}:0")

@@ -1,0 +1,72 @@
+"""Launches a private Ray, which stays on loopback, reports nothing, and exits with its parent."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from workloads.errors import ExpertGateError
+from workloads.spelling import option
+
+ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this is what keeps Ray on loopback
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` uploads the working folder to the workers
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process for each job, of use only in a cloud
+}
+
+
+@dataclass(frozen=True)
+class PrivateRay:
+    """A handle on a running private cluster."""
+
+    _head: subprocess.Popen[str]
+    address: str
+    dashboard: str = ""
+    """HOST:PORT, if it takes jobs."""
+
+    def add_node(self, cpus: int, gpus: int = 0) -> int:
+        """Add a node on this machine that declares these resources. Returns its raylet's PID."""
+        assert self._head.stdin
+        assert self._head.stdout
+        print(json.dumps({"num_cpus": cpus, "num_gpus": gpus}), file=self._head.stdin, flush=True)
+        return int(self._head.stdout.readline())
+
+
+@contextmanager
+def private_ray(jobs: bool = False) -> Iterator[PrivateRay]:
+    """Start a cluster of one node, with the Jobs API if that is wanted.
+
+    It runs in a process and a session of its own, so that its settings do not leak into the
+    caller's environment and Ctrl-C reaches only the caller.
+    """
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "orchestrator.runtime.head", *["--jobs"] * jobs],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=os.environ | ENVIRONMENT,
+            text=True,
+            start_new_session=True,
+        ) as head,
+    ):
+        assert head.stdout
+        try:
+            if not (addresses := head.stdout.readline().split()):
+                log.seek(0)
+                last = (log.read().strip() or "no reason given").splitlines()[-1]
+                raise ExpertGateError(
+                    f"A local Ray could not start ({last}). Check the free memory and the space "
+                    f"in /tmp, or join a cluster with {option('address')}.",
+                    "cluster_error",
+                )
+            yield PrivateRay(head, *addresses)
+        finally:
+            head.terminate()
+            head.wait()

@@ -1,0 +1,137 @@
+"""Decodes uploads, and gathers inputs from concurrent requests into batches for the Predictor."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from itertools import islice
+from typing import Any, NamedTuple
+
+from orchestrator.gating.routes import Candidates
+from orchestrator.inference.predictor import Prediction, Predictor, Results
+from orchestrator.progress import Recorder
+from orchestrator.serving.http.limits import AT_ONCE
+from workloads.base import Data, Workload
+from workloads.batching import BATCH_SIZE
+from workloads.errors import ExpertGateError
+
+SMALL_BYTES = 16 << 20
+MEDIUM_BYTES = 128 << 20
+MEDIUM_THREADS = 4
+
+
+class Decoder:
+    """Decodes uploads on a thread pool for each size class.
+
+    That bounds memory, since the largest go one at a time, and lets small uploads pass large ones.
+    """
+
+    def __init__(self, workload: Workload, recorder: Recorder, cores: int) -> None:
+        self._workload, self._recorder = workload, recorder
+        self._small = ThreadPoolExecutor(cores, "small-decoder")
+        self._medium = ThreadPoolExecutor(min(cores, MEDIUM_THREADS), "medium-decoder")
+        self._large = ThreadPoolExecutor(1, "large-decoder")
+
+    async def decode(self, content: bytes) -> Any:
+        """Return the result of `Workload.prepare` for one upload."""
+        run = asyncio.get_running_loop().run_in_executor
+        size, prepared = await run(self._small, self._decode_if_small, content)
+        if size <= SMALL_BYTES:
+            return prepared
+        return await run(
+            self._medium if size <= MEDIUM_BYTES else self._large, self._decode, content
+        )
+
+    def _decode_if_small(self, content: bytes) -> tuple[int, Any]:
+        size = self._workload.decoded_size(content)
+        return size, self._decode(content) if size <= SMALL_BYTES else None
+
+    def _decode(self, content: bytes) -> Any:
+        with self._recorder.timing("decode"):
+            samples = list(islice(self._workload.inputs(Data(content)), 2))
+            if len(samples) != 1:
+                raise ExpertGateError(
+                    f"This holds {'several inputs' if samples else 'no input'}. "
+                    "Send one as the body, or each as a multipart file of its own."
+                )
+            return self._workload.prepare(samples[0].load())
+
+
+class _Request(NamedTuple):
+    predictor: Predictor
+    prepared: Any
+    candidates: Candidates
+    result: asyncio.Future[Prediction]
+
+
+class Batcher:
+    """Dynamic batching: the inputs that arrive while one batch runs form the next."""
+
+    def __init__(self, concurrency: int = 1) -> None:
+        """`concurrency` is the number of batches that run at once."""
+        self._concurrency = concurrency
+        self._queue: asyncio.Queue[_Request] = asyncio.Queue()
+        self._model_threads = ThreadPoolExecutor(concurrency, "model")
+        # For batches that wait for an expert to load. Threads start only as they are needed.
+        self._waiting_threads = ThreadPoolExecutor(AT_ONCE["inputs"], "waiting-batch")
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Run batches on the current event loop for a block."""
+        loops = [asyncio.create_task(self._run_batches()) for _ in range(self._concurrency)]
+        try:
+            yield
+        finally:
+            for loop in loops:
+                loop.cancel()
+
+    async def predict(
+        self, predictor: Predictor, prepared: Any, candidates: Candidates
+    ) -> Prediction:
+        """Predict one input, as part of the next batch."""
+        result = asyncio.Future[Prediction]()
+        self._queue.put_nowait(_Request(predictor, prepared, candidates, result))
+        return await result
+
+    async def _run_batches(self) -> None:
+        run = asyncio.get_running_loop().run_in_executor
+        while True:
+            requests = [await self._queue.get()]
+            while len(requests) < BATCH_SIZE and not self._queue.empty():
+                requests.append(self._queue.get_nowait())
+            by_version = defaultdict(list)
+            for request in requests:
+                if not request.result.done():  # its caller may have given up
+                    by_version[request.predictor].append(request)
+            for predictor, batch in by_version.items():
+                inputs = [request.prepared for request in batch]
+                rounds = predictor.predict(inputs, [request.candidates for request in batch])
+                # Later rounds wait for experts to load, so they must not hold up the next batch.
+                if await run(self._model_threads, _deliver, batch, islice(rounds, 1)) < len(batch):
+                    self._waiting_threads.submit(_deliver, batch, rounds)
+                del rounds  # it holds the batch's activations
+
+
+def _deliver(batch: Sequence[_Request], rounds: Iterator[Results]) -> int:
+    """Run rounds of a batch on this thread, hand each result to its caller, and count them."""
+    loop, delivered = batch[0].result.get_loop(), 0
+    try:
+        for results in rounds:
+            loop.call_soon_threadsafe(_set_results, batch, results)
+            delivered += len(results)
+    except Exception as error:  # it goes to the callers who still wait, and the server carries on
+        failed: Results = dict.fromkeys(range(len(batch)), error)
+        loop.call_soon_threadsafe(_set_results, batch, failed)
+        return len(batch)
+    return delivered
+
+
+def _set_results(batch: Sequence[_Request], results: Results) -> None:
+    for row, result in results.items():
+        if (future := batch[row].result).done():
+            continue
+        if isinstance(result, Exception):
+            future.set_exception(result)
+        else:
+            future.set_result(result)

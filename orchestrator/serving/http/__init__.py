@@ -1,0 +1,1 @@
+"""The HTTP edge of the server: routes, authentication, limits and wire formats."""

@@ -1,0 +1,75 @@
+"""How much one request may send, and how much a replica takes on at once."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from fastapi import HTTPException, Request
+from starlette.types import Message
+
+MAX_BODY_BYTES = 64 << 20
+MAX_INPUTS = 64
+AT_ONCE = {"requests": 128, "inputs": 256, "bytes": 8 * MAX_BODY_BYTES}
+RETRY_SECONDS = 1
+RETRY = {"Retry-After": str(RETRY_SECONDS)}
+
+Reserve = Callable[[str, int], None]
+"""Reserves an amount of one resource in AT_ONCE, or refuses the request with a 429."""
+
+
+class Capacity:
+    """Admission control: counts what the requests in flight hold. Use it on one event loop."""
+
+    def __init__(self) -> None:
+        self._taken: Counter[str] = Counter()
+
+    @contextmanager
+    def reservation(self) -> Iterator[Reserve]:
+        """Provide a function that reserves capacity until the end of the block."""
+        mine: Counter[str] = Counter()
+
+        def reserve(kind: str, amount: int) -> None:
+            if self._taken[kind] + amount > AT_ONCE[kind]:
+                raise HTTPException(429, "The server is at its limit. Try again shortly.", RETRY)
+            self._taken[kind] += amount
+            mine[kind] += amount
+
+        try:
+            yield reserve
+        finally:
+            self._taken -= mine
+
+
+def check_inputs(count: int) -> None:
+    """Refuse a request with no inputs, or with too many."""
+    if count > MAX_INPUTS:
+        raise HTTPException(413, f"A request holds at most {MAX_INPUTS} inputs. Send fewer.")
+    if count == 0:
+        raise HTTPException(
+            400, "The request holds no input. Send one as the body, or as a multipart file."
+        )
+
+
+def metered(request: Request, reserve: Reserve) -> Request:
+    """Wrap a request, so that it is refused as soon as its body is known to pass a limit."""
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise HTTPException(415, "The body is compressed. Send it as it is.")
+    _check_body(int(request.headers.get("content-length", 0)))
+    received = 0
+
+    async def receive() -> Message:
+        nonlocal received
+        message = await request.receive()
+        received += (size := len(message.get("body", b"")))
+        _check_body(received)
+        reserve("bytes", size)
+        return message
+
+    return Request(request.scope, receive)
+
+
+def _check_body(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(
+            413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Send less at a time."
+        )

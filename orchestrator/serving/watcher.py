@@ -1,0 +1,49 @@
+"""Follows the store, and switches a replica to each new version."""
+
+import logging
+
+from orchestrator.gating.routes import Gates
+from orchestrator.inference.experts import ExpertCache
+from orchestrator.inference.predictor import Predictor
+from orchestrator.serving.damage import DamageMonitor
+from orchestrator.store.records import Snapshot
+from workloads.errors import ExpertGateError, first_line
+
+log = logging.getLogger("ray.serve")
+
+
+class VersionWatcher:
+    """Holds the Predictor of the version being served. A request takes it once, and keeps it."""
+
+    def __init__(self, snapshot: Snapshot, gates: Gates, experts: ExpertCache) -> None:
+        self._gates, self._experts = gates, experts
+        self.damage = DamageMonitor(experts.store)
+        self._switch_to(snapshot)
+        self.problem: str | None = None
+        """Why the store's latest version is not the one being served."""
+
+    @property
+    def version(self) -> int:
+        """The number of the version being served."""
+        return self.predictor.snapshot.version.number
+
+    def refresh(self) -> None:
+        """Switch to the store's latest version, once its new gates and experts have loaded."""
+        served = self.predictor.snapshot
+        try:
+            if (latest := self._experts.store.snapshot()).version != served.version:
+                for name, task in latest.tasks.items():
+                    if task is not served.tasks.get(name):
+                        self._experts[task]
+                self._switch_to(latest)
+            self.problem = None
+        except Exception as error:  # whatever is wrong with it, the old version still answers
+            cause = error if isinstance(error, ExpertGateError) else f"{first_line(error)}."
+            problem = f"The store's latest version cannot be served. {cause}"
+            if problem != self.problem:
+                log.error(problem)
+            self.problem = problem
+
+    def _switch_to(self, snapshot: Snapshot) -> None:
+        self._gates.load(snapshot.version)
+        self.predictor = Predictor(snapshot, self._gates, self._experts)

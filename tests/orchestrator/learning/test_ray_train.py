@@ -1,0 +1,92 @@
+import errno
+import os
+import signal
+
+import pytest
+import requests
+import timm
+import torch
+
+from orchestrator import Ensemble, ExpertGateError
+from orchestrator.data.scratch import cache_root
+from tests.support import agree, encoded, glyphs, json_lines, run, shapes, stripes, write_folders
+
+pytestmark = pytest.mark.ray
+
+
+def test_a_new_process_searches_and_learns_by_lwf_and_another_predicts(
+    learned_copy, cluster, tmp_path
+):
+    folder = write_folders(tmp_path / "again", glyphs("017", seed=5))
+    shared = ["--store", learned_copy, "--json"]
+    result = run(
+        "learn",
+        folder,
+        "--depth",
+        2,
+        "--transfer",
+        "lwf",
+        "--yes",
+        "--tune",
+        3,
+        "--address",
+        cluster,
+        *shared,
+    )
+    [task] = json_lines(result)
+    assert (task["name"], task["parent"], task["transfer"]) == ("again", "digits", "lwf")
+    assert task["losses"]["distillation"] > 0
+    assert "The best of 3 plans" in task["reason"]
+    assert "Warning: again is likely to take" in result.stderr.splitlines()[-1]
+    assert "again: LwF on 2 blocks" in result.stderr
+    ours = ("again:", "joining", "loading", "Warning: again")
+    assert [line for line in result.stderr.splitlines() if not line.startswith(ours)] == []
+
+    [answer] = json_lines(run("predict", folder / "1" / "20.png", "--no-reject", *shared))
+    assert answer["label"] == "1"
+
+
+def test_learning_finishes_while_gates_and_serve_are_up(learned_copy, cluster):
+    ensemble = Ensemble.open(learned_copy, address=cluster)
+    handler = signal.getsignal(signal.SIGINT)
+    with ensemble.serve(port=0) as url:
+        [task] = ensemble.learn({"letters": glyphs("KW")}, depth=0)
+        with pytest.raises(ExpertGateError, match="Task 'child': The parent is only a head"):
+            ensemble.learn({"child": stripes(seed=5)}, transfer="lwf", confirm=agree)
+        answer = requests.post(f"{url}/predict", encoded(shapes(1)[0][0]), timeout=60).json()
+    assert task["classes"] == ["K", "W"]
+    assert (answer["task"], answer["label"]) == ("shapes", "triangle")
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+@pytest.mark.parametrize("checkpoints_too", [False, True])
+def test_after_a_failed_commit_the_same_command_does_not_train_again(
+    blank, cluster, monkeypatch, checkpoints_too
+):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    steps, data = [], {"shapes": shapes(6)}
+    if checkpoints_too:
+        (blank / "checkpoints").touch()  # so that nothing can be written below it
+    with monkeypatch.context() as patch:
+        patch.setattr("orchestrator.store.disk._create", full)
+        with pytest.raises(ExpertGateError, match="cannot be written"):
+            Ensemble.open(blank, address=cluster).learn(data, depth=0)
+
+    Ensemble.open(blank, address=cluster, progress=steps.append).learn(data, depth=0)
+    assert not any("Ray Train" in step.activity for step in steps)
+    assert Ensemble.open(blank).predict(shapes(1), reject=False)[0]["label"] == "triangle"
+    assert not [*blank.rglob("*.pt"), *cache_root().rglob("*.pt")]
+
+
+@pytest.mark.skipif(os.cpu_count() < 2, reason="two workers need two CPUs")
+def test_two_workers_tune_a_backbone_that_has_unused_layers(cluster, tmp_path):
+    name, weights = "eva02_tiny_patch14_224", tmp_path / "weights.pt"
+    torch.manual_seed(0)
+    torch.save(timm.create_model(name, img_size=28).state_dict(), weights)
+    ensemble = Ensemble.create(
+        tmp_path / "store", backbone=name, image_size=28, weights=weights, address=cluster
+    )
+    [task] = ensemble.learn({"shapes": shapes(12)}, depth=1, workers=2)
+    assert (task["depth"], task["losses"]["task"] > 0) == (1, True)
