@@ -47,7 +47,7 @@ class ExpertCache:
             max_bytes, getsizeof=lambda loaded: min(loaded.size, max_bytes)
         )
         self._loading: dict[_Key, Future[Expert]] = {}
-        self._loaders = ThreadPoolExecutor(LOADERS, "expert-loader")
+        self._load_slots = threading.Semaphore(LOADERS)
         self._lock = threading.Lock()
 
     def __getitem__(self, task: Task) -> Expert:
@@ -93,14 +93,19 @@ class ExpertCache:
                 future.set_result(loaded.expert)
                 return future
             if key not in self._loading:
-                self._loading[key] = self._loaders.submit(self._load, task)
+                # The thread ends with its load. One that stayed would keep its OpenMP workers,
+                # and with more of those than cores, OpenMP stops spinning and every pass is slower.
+                loader = ThreadPoolExecutor(1, "expert-loader")
+                self._loading[key] = loader.submit(self._load, task)
+                loader.shutdown(wait=False)
             return self._loading[key]
 
     def _load(self, task: Task) -> Expert:
         start = time.perf_counter()
         try:
-            saved = load_expert(self.store, task)
-            expert = self.workload.expert(saved)
+            with self._load_slots:
+                saved = load_expert(self.store, task)
+                expert = self.workload.expert(saved)
             size = sum(weight.nbytes for weight in saved.weights.values())
             with self._lock:
                 self._cache[_key(task)] = _Loaded(expert, size)

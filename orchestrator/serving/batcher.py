@@ -71,6 +71,8 @@ class Batcher:
     def __init__(self, concurrency: int = 1) -> None:
         """`concurrency` is the number of batches that run at once."""
         self._concurrency = concurrency
+        # Uncapped, one large batch holds most callers while the other thread runs tiny ones.
+        self._max_batch = BATCH_SIZE // concurrency
         self._queue: asyncio.Queue[_Request] = asyncio.Queue()
         self._model_threads = ThreadPoolExecutor(concurrency, "model")
         # For batches that wait for an expert to load. Threads start only as they are needed.
@@ -98,7 +100,7 @@ class Batcher:
         run = asyncio.get_running_loop().run_in_executor
         while True:
             requests = [await self._queue.get()]
-            while len(requests) < BATCH_SIZE and not self._queue.empty():
+            while len(requests) < self._max_batch and not self._queue.empty():
                 requests.append(self._queue.get_nowait())
             by_version = defaultdict(list)
             for request in requests:
