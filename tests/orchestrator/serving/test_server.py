@@ -1,8 +1,10 @@
+import io
 import logging
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import cycle
 
 import pytest
@@ -160,9 +162,13 @@ def test_a_killed_replica_comes_back_at_the_sound_version_and_load_adds_another(
 
 
 @pytest.mark.ray
-def test_serve_takes_a_version_and_passes_on_its_replicas_log(learned, cluster, caplog):
-    caplog.set_level(logging.DEBUG, "orchestrator")
+def test_serve_takes_a_version_and_passes_on_its_replicas_log(learned, cluster, request):
+    logger, handler = logging.getLogger("orchestrator"), logging.StreamHandler(log := io.StringIO())
+    request.addfinalizer(partial(logger.setLevel, logger.level))
+    request.addfinalizer(partial(logger.removeHandler, handler))
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(handler)
     with Ensemble.open(learned, address=cluster).serve(port=0, at=1) as url:
         reply = requests.post(f"{url}/predict", encoded(shapes(1)[0][0]), timeout=300)
-        eventually(lambda: "The experts stage took" in caplog.text)
+        eventually(lambda: "The experts stage took" in log.getvalue())
     assert (reply.json()["version"], reply.json()["gate"]) == (1, {"shapes": 1})
