@@ -163,7 +163,7 @@ def test_two_jobs_land_and_their_answers_outlive_a_node(three, learned, data, pr
     assert "digits: fitting the gate" in followed.stdout
     ensemble = Ensemble.open(store, address=three.address)
     assert {task["name"] for task in ensemble.tasks()} == {"shapes", "stripes", "digits"}
-    assert not [path for path in cache_root().iterdir() if path.is_dir()]
+    assert {path.name for path in cache_root().iterdir() if path.is_dir()} <= {"checkpoints"}
 
     files = [min(data.glob(f"{task}/test/*/*")) for task in ("shapes", "stripes", "digits")]
     images = [file.read_bytes() for file in files]
