@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from benchmarks.accuracy import forgetting, lifelong, paper, transfer
+from benchmarks.accuracy import forgetting, lifelong, paper, small_tasks, transfer
 from benchmarks.accuracy.streams import image_tasks
 from benchmarks.scale import growth
 from benchmarks.scale.volume import volume as by_volume
@@ -35,6 +35,11 @@ AsJson = Annotated[bool, Option("--json")]
 class Part(StrEnum):
     DOMAINS = "domains"
     CIFAR = "cifar"
+    LETTERS = "letters"
+    CARS = "cars"
+    FEW_SHOT = "few-shot"
+    SIBLINGS = "siblings"
+    LEFT_OUT_CLASSES = "left-out-classes"
     FORGETTING = "forgetting"
     PAPER = "paper"
     TRANSFER = "transfer"
@@ -47,16 +52,6 @@ class Kind(StrEnum):
     THOUGHTS = "thoughts"
 
 
-PARTS = {
-    Part.DOMAINS: lifelong.domains,
-    Part.CIFAR: lifelong.cifar,
-    Part.FORGETTING: forgetting.forgetting,
-    Part.PAPER: paper.paper,
-    Part.TRANSFER: transfer.transfer,
-    Part.DEFAULT_SIZE: lifelong.default_size,
-}
-
-
 @app.callback()
 def benchmarks() -> None:
     """Measure Expert Gate."""
@@ -67,13 +62,27 @@ def accuracy(
     data: Data,
     part: Annotated[list[Part] | None, Option(help="Run only these. Default: all.")] = None,
     keep: Annotated[Path | None, Option(help="Leave the stores in this new folder.")] = None,
+    order: Annotated[list[int] | None, Option(help="Class orders. Default: 0, 1 and 2.")] = None,
+    ray: Annotated[bool, Option(help="Learn the streams through Ray, as a user does.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Accuracy, forgetting, rejection and transfer, beside frozen-backbone methods."""
+    """Accuracy, forgetting, rejection and transfer, beside other methods that keep no old data."""
+    look_alikes = partial(lifelong.look_alikes, use_ray=ray, orders=order or range(3))
+    parts: dict[Part, Callable[[Path, Path, Progress], Tables]] = {
+        Part.DOMAINS: partial(lifelong.domains, use_ray=ray),
+        **{name: partial(look_alikes, name) for name in (Part.CIFAR, Part.LETTERS, Part.CARS)},
+        Part.FEW_SHOT: small_tasks.few_shot,
+        Part.SIBLINGS: small_tasks.siblings,
+        Part.LEFT_OUT_CLASSES: small_tasks.left_out_classes,
+        Part.FORGETTING: forgetting.forgetting,
+        Part.PAPER: paper.paper,
+        Part.TRANSFER: transfer.transfer,
+        Part.DEFAULT_SIZE: lifelong.default_size,
+    }
     tables: Tables = {}
     with tempfile.TemporaryDirectory() as scratch, ProgressDisplay() as status:
         for name in part or Part:
-            tables |= PARTS[name](data, Path(keep or scratch, name), status)
+            tables |= parts[name](data, Path(keep or scratch, name), status)
     _print(tables, as_json)
 
 

@@ -102,7 +102,8 @@ class Ensemble:
 
     def tasks(self) -> list[TaskRecord]:
         """List the tasks, in the order in which they were learned."""
-        return [task.describe() for task in self._context.snapshot().tasks.values()]
+        snapshot = self._context.snapshot()
+        return list(map(snapshot.describe, snapshot.tasks))
 
     def history(self) -> list[HistoryRecord]:
         """List the change that made each version."""

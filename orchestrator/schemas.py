@@ -62,6 +62,8 @@ class TaskRecord(TypedDict):
     """Warnings about its data."""
     losses: dict[str, float]
     """Each loss term's mean over the epoch that was kept."""
+    family: int | None
+    """The number of its family: the look-alike tasks that share an adapter to tell them apart."""
     samples: NotRequired[int]
     """The number of samples that it learned from."""
     fingerprint: NotRequired[str | None]
@@ -69,7 +71,7 @@ class TaskRecord(TypedDict):
     classes: NotRequired[list[str]]
     """A classifier's class names."""
     depth: NotRequired[int]
-    """The number of the backbone's last blocks that a classifier tuned."""
+    """The number of the backbone's last blocks that a classifier adapts."""
     validation_accuracy: NotRequired[float]
     """A classifier's balanced accuracy on held-out samples, given the task."""
     validation_interval: NotRequired[list[float]]

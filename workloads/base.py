@@ -8,7 +8,7 @@ the end of this file; the records above it are its arguments and results.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -19,6 +19,7 @@ from workloads.settings import GateSettings, Transfer
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from workloads.class_statistics import ClassStatistics
     from workloads.rows import Rows
 
 T = TypeVar("T")
@@ -148,6 +149,15 @@ class SavedExpert:
 
 
 @dataclass(frozen=True)
+class SavedFamily:
+    """A family as the store keeps it. One that is yet to be founded is empty."""
+
+    weights: Weights = field(default_factory=dict)
+    members: Mapping[str, Json] = field(default_factory=dict)
+    """The details of each member's expert, by task name."""
+
+
+@dataclass(frozen=True)
 class Plan:
     """The orchestrator's instructions for training one expert."""
 
@@ -164,6 +174,8 @@ class Plan:
     """The weight of LwF's distillation loss."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """The workload's own options, as the user gave them with `--set`."""
+    family: SavedFamily | None = None
+    """The family that the task will join, for which `Trained.family_update` is wanted."""
 
     @property
     def is_automatic(self) -> bool:
@@ -195,6 +207,8 @@ class Trained:
     """The validation score, by which plans are compared. Higher is better."""
     losses: dict[str, float] = field(default_factory=dict)
     """Each loss term's mean over the epoch that was kept."""
+    family_update: Weights = field(default_factory=dict)
+    """The shared weights of the plan's family, tuned on this task."""
 
 
 class TrainingSpec(Protocol):
@@ -213,8 +227,11 @@ class TrainingSpec(Protocol):
         """The most epochs to run."""
 
     @property
-    def patience(self) -> int:
-        """Stop early after this many epochs that beat neither the start nor any earlier epoch."""
+    def patience(self) -> int | None:
+        """Stop early after this many epochs that beat neither the start nor any earlier epoch.
+
+        With None, every epoch runs and the last is kept, however the others validate.
+        """
 
     @property
     def steps_per_epoch(self) -> int:
@@ -268,10 +285,49 @@ class Expert(Protocol):
         """Return a dictionary for each of `rows`, which are [some] indices into the batch.
 
         Three keys are special, and all are optional. `confidence`, from 0 to 1, is the chance that
-        the answer is right if the task is: it helps to rerank close tasks, and users see it as
-        `label_confidence`. `pictures` maps names to PNG files in base64. `error` says why this
-        expert cannot answer for the input.
+        the answer is right if the task is: users see it as `label_confidence`. `pictures` maps
+        names to PNG files in base64. `error` says why this expert cannot answer for the input.
         """
+
+
+class MemberAnswer(NamedTuple):
+    """A family's view of one member, for one input."""
+
+    odds: float
+    """In proportion to the probability that the input is this member's."""
+    answer: Json
+    """The answer if it is, as in `Expert.answer`."""
+
+
+class FamilyExpert(Protocol):
+    """A family's shared model, loaded for inference."""
+
+    def answer(
+        self, encoding: Encoding, rows: Tensor, members: Sequence[Collection[str]]
+    ) -> list[dict[str, MemberAnswer]]:
+        """Return the likeliest few tasks for each of `rows`, among the members given for it."""
+
+
+class Families(Protocol):
+    """Builds and loads the shared models that tell look-alike tasks apart."""
+
+    def join(
+        self,
+        family: SavedFamily,
+        task: str,
+        folder: Path,
+        update: Weights,
+        others: Mapping[str, ClassStatistics],
+    ) -> Weights:
+        """Return the family's weights once a new task has joined it.
+
+        `folder` is the task's cache, and `update` its `Trained.family_update`. The family may have
+        changed since that was trained. `others` are old tasks that join too, with their gates'
+        statistics.
+        """
+
+    def load(self, family: SavedFamily) -> FamilyExpert:
+        """Load a family for inference."""
 
 
 @dataclass(frozen=True)
@@ -330,6 +386,8 @@ class Workload(Protocol):
     """Whether any of its answers can have `pictures`."""
     layout_options: tuple[str, ...] = ()
     """Which of Data's `exclude`, `as_class` and `images` it supports. The others are refused."""
+    families: Families | None = None
+    """Without this, close routes are settled in the gates' features alone."""
 
     def __init__(self, settings: Json, weights: Weights) -> None:
         """Build the shared model from a store's Foundation. Nothing may be downloaded here."""

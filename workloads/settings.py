@@ -61,6 +61,8 @@ class GateSettings(Settings):
     """The ridge penalty on the code: a direction with this variance is half reconstructed."""
     feature_splits: tuple[int, ...] = Field((), alias="joints")
     """Indices that split the features into parts, which count equally in novelty detection."""
+    feature_blocks: tuple[int, ...] = ()
+    """Indices that split the features into blocks, which are weighted by their Fisher ratios."""
     rerank_margin: float = Field(0.3, ge=0, alias="wake_margin")
     """Tasks whose gate error is within this fraction of the best are reranked."""
 

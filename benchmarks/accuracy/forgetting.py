@@ -8,16 +8,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from benchmarks.accuracy.lifelong import IMAGE_SIZE
+from benchmarks.accuracy.in_process import learn
 from benchmarks.accuracy.probes import calibration_error
-from benchmarks.accuracy.streams import TaskData, cifar_tasks, image_tasks
+from benchmarks.accuracy.streams import IMAGE_SIZE, TaskData, cifar, image_tasks
 from benchmarks.tables import Row, Tables
 from orchestrator import Ensemble
-from orchestrator.context import Context
-from orchestrator.learning.backends import local_backend
 from orchestrator.learning.confirmation import HARMFUL_SHARE
-from orchestrator.learning.options import LearnOptions
-from orchestrator.learning.pipeline import learn_tasks
 from orchestrator.progress import Progress, begin
 from orchestrator.schemas import PredictionRecord
 from orchestrator.store.store import Store
@@ -72,7 +68,7 @@ def _pairs(data: Path) -> Iterator[Pair]:
         yield Pair("small beside large", name, small, _classes(tasks[name], 3, 13))
     for name in ("birds", "cars", "letters"):
         yield Pair("siblings", name, _classes(tasks[name], 0, 10), _classes(tasks[name], 10, 20))
-    first, second, *_ = cifar_tasks(data).values()
+    first, second, *_ = cifar(data).split(10).values()
     yield Pair("siblings", "cifar100", first, second)
     for name in ("aircraft", "flowers"):
         one, other = _classes(tasks[name], 0, 9), _classes(tasks[name], 6, 15)
@@ -99,16 +95,11 @@ def _samples(task: TaskData, start: float, stop: float) -> TaskData:
 
 
 def _both_orders(store: Store, pair: Pair) -> Iterator[Measured]:
-    context, tasks = Context(store.root), {"one": pair.one, "other": pair.other}
-
-    def learn(name: str) -> dict[str, float]:
-        data, options = {name: tasks[name].train}, LearnOptions(depth=0, replace=True)
-        [task] = learn_tasks(context, data, options, lambda _: True, start_backend=local_backend)
-        return task["takes_from"]
-
-    learn("one")
+    tasks = {"one": pair.one, "other": pair.other}
+    learn(store.root, {"one": pair.one}, depth=0)
     for old, new in [("one", "other"), ("other", "one")]:
-        estimate = learn(new).get(old, 0.0)
+        [task] = learn(store.root, {new: tasks[new]}, depth=0, replace=True)
+        estimate = task["takes_from"].get(old, 0.0)
         records = Ensemble.open(store.root).predict(tasks[old].test, reject=False)
         right = [
             (record["task"], record["label"]) == (old, label)

@@ -15,10 +15,11 @@ from orchestrator.progress import silent
 from workloads.batching import BATCH_SIZE
 from workloads.classification import tuning
 from workloads.classification.backbone import Backbone
+from workloads.classification.branches import CopiedBranch
 from workloads.classification.cache import TaskCache
-from workloads.classification.expert import Branch
 from workloads.classification.features import global_pool
-from workloads.classification.head import probe, scale, validate_logits
+from workloads.classification.head import calibrated_head, scale, validate_logits
+from workloads.classification.paper import EPOCHS, copy_schedule
 
 IMAGENET = "ImageNet"
 Caches = Mapping[str, TaskCache]
@@ -28,12 +29,14 @@ class Network(nn.Module):
     def __init__(self, backbone: Backbone, imagenet_head: nn.Linear) -> None:
         super().__init__()
         self.backbone = backbone
-        self.body = Branch(backbone, backbone.top(len(backbone)), copy.deepcopy(imagenet_head))
+        self.body = CopiedBranch(
+            backbone, backbone.top(len(backbone)), copy.deepcopy(imagenet_head)
+        )
         self.heads = nn.ModuleDict()
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """The logits of every head."""
-        last = self.body.run_blocks(images)
+        last = self.body.last_activation(images)
         features = self.backbone.branch_features(last)
         pretrained = self.body.head(global_pool(last, self.backbone.settings.prefix_tokens))
         return {IMAGENET: pretrained} | {task: head(features) for task, head in self.heads.items()}
@@ -63,19 +66,19 @@ class Network(nn.Module):
 
     def _first_head(self, cache: TaskCache) -> nn.Linear:
         if not self.heads:
-            return probe(cache.branch_features, cache).head
+            return calibrated_head(cache.branch_features, cache)
 
         @torch.no_grad()
         def features(rows: Tensor) -> Tensor:
-            return self.body.features(self.backbone.normalise(cache.pixels[rows]))
+            return self.body.features([self.backbone.normalise(cache.pixels[rows])])
 
         owner = float(next(self.body.parameters()).detach().double().sum()).hex().replace(".", "")
-        return probe(cache.derived(f"features-{owner}", features), cache).head
+        return calibrated_head(cache.derived(f"features-{owner}", features), cache)
 
 
 class _BaselineSpec(nn.Module):
     title = "training a baseline"
-    epochs = patience = tuning.EPOCHS
+    epochs = patience = EPOCHS
 
     def __init__(
         self, student: Network, teacher: Network | None, caches: Caches, lr_scale: float
@@ -84,7 +87,7 @@ class _BaselineSpec(nn.Module):
         self.student = student.requires_grad_(True)
         self._teach = torch.no_grad()(teacher.forward) if teacher else None
         self._caches = caches
-        self._rate = lr_scale * tuning.default_lr(student.backbone, len(student.backbone))
+        self._schedule = copy_schedule(student.backbone, len(student.backbone), lr_scale)
         self._samples = [
             (task, row) for task, cache in caches.items() for row in cache.training.nonzero()
         ]
@@ -97,8 +100,8 @@ class _BaselineSpec(nn.Module):
     def parameter_groups(self) -> list[dict[str, Any]]:
         heads = list(self.student.heads.parameters())
         return [
-            {"params": list(self.student.body.parameters()), "lr": self._rate},
-            {"params": heads, "lr": tuning.HEAD_RATE_FACTOR * self._rate},
+            {"params": list(self.student.body.parameters()), "lr": self._schedule.lr},
+            {"params": heads, "lr": self._schedule.head_lr},
         ]
 
     def batches(self, epoch: int, *_: int) -> Iterator[tuple[Tensor, list[tuple[str, Tensor]]]]:

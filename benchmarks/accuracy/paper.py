@@ -10,9 +10,8 @@ import torch
 from sklearn.neural_network import MLPClassifier
 from torch import Tensor
 
-from benchmarks.accuracy.lifelong import IMAGE_SIZE
 from benchmarks.accuracy.networks import Caches, Network
-from benchmarks.accuracy.streams import Stream, cached, image_tasks
+from benchmarks.accuracy.streams import IMAGE_SIZE, Stream, cached, image_tasks
 from benchmarks.tables import Row, Tables
 from orchestrator import Ensemble
 from orchestrator.progress import Progress, begin

@@ -16,6 +16,7 @@ from orchestrator.evaluation.metrics import Evaluation
 from orchestrator.gating.router import Router
 from orchestrator.gating.routes import Candidates, Route, as_candidates
 from orchestrator.inference.experts import ExpertCache
+from orchestrator.inference.families import contested_rows
 from orchestrator.inference.predictor import Predictor
 from orchestrator.schemas import Metrics
 from orchestrator.store.store import Store
@@ -60,12 +61,14 @@ class Probes:
 
     def calibration(self) -> list[Row]:
         """The label's confidence is given the task, so it is judged on rightly routed inputs."""
-        tasks, labels, both, experts_run = [], [], [], []
+        tasks, labels, both, experts_run, contested = [], [], [], [], 0
         for task, data in self._stream.items():
             for inputs, truths in self._batches(data.test):
                 predictions = self._latest.predict_all(inputs)
                 routes = self._routes(predictions[0].encoding.features)
-                experts_run += [len(route.logits) for route in routes]
+                experts_run += [len(route.contenders) for route in routes]
+                by_family = contested_rows(self._latest.snapshot, dict(enumerate(routes)))
+                contested += sum(map(len, by_family.values()))
                 for made, truth in zip(predictions, truths, strict=True):
                     right_task = made.selection.task == task
                     right_label = made.answer["label"] == truth
@@ -79,6 +82,7 @@ class Probes:
                 "gate calibration error": calibration_error(tasks),
                 "label calibration error": calibration_error(labels),
                 "experts run": fmean(experts_run),
+                "settled by a family": contested / len(tasks),
             }
         ]
 

@@ -13,6 +13,8 @@ from workloads.classification.data.sources import read_split
 from workloads.classification.survey import training_samples
 from workloads.reading.files import Split
 
+IMAGE_SIZE = 112
+
 Pairs = list[tuple[bytes, str]]
 
 
@@ -29,6 +31,20 @@ class TaskData:
         train, test = ([pair for pair in p if pair[1] in classes] for p in (self.train, self.test))
         return TaskData(train, test)
 
+    def shuffled_classes(self, order: int = 0) -> list[str]:
+        random.Random(order).shuffle(classes := self.classes)
+        return classes
+
+    def split(self, parts: int, order: int = 0) -> "Stream":
+        """Deal the classes out at random, into tasks that all look alike."""
+        classes = self.shuffled_classes(order)
+        return {f"part {part + 1}": self.only(classes[part::parts]) for part in range(parts)}
+
+    def few(self, each: int) -> "TaskData":
+        """Keep the first few training images of each class."""
+        by_class = ([pair for pair in self.train if pair[1] == name] for name in self.classes)
+        return TaskData([pair for pairs in by_class for pair in pairs[:each]], self.test)
+
 
 Stream = dict[str, TaskData]
 
@@ -43,12 +59,8 @@ def image_tasks(data: Path, names: Iterable[str] | None = None) -> Stream:
     }
 
 
-def cifar_tasks(data: Path) -> Stream:
-    """CIFAR-100 as ten tasks of ten random classes."""
-    whole = TaskData(_pairs(data / "cifar100", "train"), _pairs(data / "cifar100", "test"))
-    classes = whole.classes
-    random.Random(0).shuffle(classes)
-    return {f"part {part + 1}": whole.only(classes[part::10]) for part in range(10)}
+def cifar(data: Path) -> TaskData:
+    return TaskData(_pairs(data / "cifar100", "train"), _pairs(data / "cifar100", "test"))
 
 
 def _pairs(path: Path, split: Split) -> Pairs:

@@ -6,8 +6,7 @@ from typing import get_args
 
 import torch
 
-from benchmarks.accuracy.lifelong import IMAGE_SIZE
-from benchmarks.accuracy.streams import Pairs, image_tasks
+from benchmarks.accuracy.streams import IMAGE_SIZE, Pairs, image_tasks
 from benchmarks.tables import Row, Tables
 from orchestrator.gating.kinds import gate_kind
 from orchestrator.learning.learner import relatedness
@@ -18,7 +17,7 @@ from workloads.batching import batched, in_process
 from workloads.classification.workload import Classification
 from workloads.settings import Transfer
 
-DEPTH = 9
+DEPTH = 12
 PARENTS = {
     "cars": [],
     "letters": ["digits", "cars"],

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from orchestrator.gating.kinds.linear.statistics import encoder_of
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights, serialise
 from workloads.base import Weights
@@ -38,13 +39,13 @@ class Synthesiser:
 
     def _near(self, gate: Weights) -> Weights:
         """The task and each class move in the ways that real classes differ; the axes turn."""
-        encoder, means = gate["encoder"], gate["means"]
+        encoder, means = encoder_of(gate, self._store.manifest.gates.shrinkage), gate["means"]
         mixes = torch.randn(1 + len(means), len(self._directions), generator=self._random)
         moves = (mixes[:1] + mixes[1:]) @ self._directions
         costs = moves.square().sum(1) - (moves @ encoder.T).square().sum(1)
         distance = NEAREST * (FARTHEST / NEAREST) ** torch.rand(1, generator=self._random)
         moves *= (distance * gate["usual_error"] / gate["scale"] / costs).sqrt()[:, None]
-        return gate | {"means": means + moves, "encoder": self._turned(encoder)}
+        return gate | {"means": means + moves, "factor": self._turned(gate["factor"])}
 
     def _turned(self, rows: Tensor) -> Tensor:
         first, second = torch.randperm(rows.shape[1], generator=self._random).chunk(2)

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from PIL import Image
 
-from benchmarks.accuracy.streams import cifar_tasks
+from benchmarks.accuracy.streams import cifar
 from benchmarks.tables import Row, Tables
 from orchestrator import Ensemble
 from orchestrator.progress import Progress, begin
@@ -37,7 +37,7 @@ def volume(data: Path, scratch: Path, progress: Progress) -> Tables:
 
 def _write(data: Path, folder: Path, size: int) -> Path:
     """Class folders of CIFAR's images, each turned by its own angle so that all differ."""
-    first, second, *_ = cifar_tasks(data).values()
+    first, second, *_ = cifar(data).split(10).values()
     for number, (content, label) in enumerate(islice(cycle(first.train + second.train), size)):
         (folder / label).mkdir(parents=True, exist_ok=True)
         image = Image.open(io.BytesIO(content)).rotate(20 * number / size, Image.Resampling.BICUBIC)

@@ -11,8 +11,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import nn
 
-from benchmarks.accuracy.lifelong import IMAGE_SIZE
-from benchmarks.accuracy.streams import image_tasks
+from benchmarks.accuracy.streams import IMAGE_SIZE, image_tasks
 from orchestrator import Ensemble
 from orchestrator.progress import Progress
 from orchestrator.store.store import Store

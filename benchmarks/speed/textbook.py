@@ -38,7 +38,7 @@ class Textbook(litserve.LitAPI):  # type: ignore[misc]
             for name, task in snapshot.tasks.items()
         }
         for expert in self._experts.values():
-            expert.early_exit_threshold.fill_(1)  # no input exits early
+            expert.early_exit_threshold = 1  # no input exits early
 
     def decode_request(self, request: Request) -> Tensor:
         return self._workload.prepare(request["file"].file.read())
@@ -54,7 +54,9 @@ class Textbook(litserve.LitAPI):  # type: ignore[misc]
             depth = expert.branch.depth if expert.branch else 0
             # A whole network: the shared blocks below the expert's own, and then those.
             below = backbone.run(backbone.normalise(pixels[rows]), depth)
-            encoding = Encoding(features[rows], [(x, *[None] * depth) for x in below[-1]])
+            encoding = Encoding(
+                features[rows], [(*x, *[None] * depth) for x in zip(*below, strict=True)]
+            )
             answers = expert.answer(encoding, torch.arange(len(rows)))
             records |= {row: {"task": task} | a for row, a in zip(rows, answers, strict=True)}
         return [records[row] for row in range(len(tasks))]

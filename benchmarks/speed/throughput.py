@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 import torchvision
 
-from benchmarks.accuracy.lifelong import IMAGE_SIZE
+from benchmarks.accuracy.streams import IMAGE_SIZE
 from benchmarks.speed.bench import Bench, rate
 from benchmarks.tables import Tables
 from orchestrator import Ensemble

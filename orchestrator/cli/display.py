@@ -76,6 +76,8 @@ def task_learned(task: TaskRecord) -> None:
         names = ", ".join(classes[:NAMED_CLASSES] + ["..."] * (len(classes) > NAMED_CLASSES))
         _print_indented(f"{len(classes)} classes: {names}")
     _print_indented(f"Expert: {_method(task)}")
+    if task["family"]:
+        _print_indented(f"Family {task['family']}: it shares an adapter with look-alike tasks")
     if interval := task.get("validation_interval"):
         _print_indented(
             "Accuracy: {:.0%} on {} held-out samples (95% interval {:.0%} to {:.0%})".format(
@@ -139,6 +141,7 @@ def tasks(described: list[TaskRecord]) -> None:
         return
     keys = ["name", "classes", "related", "relatedness", "parent", "transfer", "depth"]
     keys = [key for key in keys if key in described[0]]
+    keys += ["family"] * any(task["family"] for task in described)
     _table(keys, ([_cell(task.get(key)) for key in keys] for task in described))
 
 

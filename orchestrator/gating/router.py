@@ -1,4 +1,4 @@
-"""Routes a batch: finds each input's best gates, tests it for novelty, and reranks close tasks.
+"""Routes a batch: finds each input's best gates, reranks close tasks, and tests for novelty.
 
 A Router runs inside each gate actor or, where there is no cluster, in the caller's own process.
 """
@@ -6,10 +6,10 @@ A Router runs inside each gate actor or, where there is no cluster, in the calle
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from cachetools import LRUCache, cachedmethod
 from torch import Tensor
@@ -126,7 +126,7 @@ class _GateCache:
     @cachedmethod(lambda self: self._weights, condition=lambda self: self._lock)
     def weights(self, file: str) -> Weights:
         """Load a gate in full precision. An index holds only what scoring needs."""
-        return load_weights(self._store, file)
+        return self.kind.load(load_weights(self._store, file))
 
     @cachedmethod(
         lambda self: self._subsets,
@@ -176,17 +176,21 @@ class _Lookup:
 
 def _route(features: Tensor, gates: _Lookup) -> list[Route | ExpertGateError]:
     """Route rows that have the same candidates."""
-    kind, scores = gates.cache.kind, gates.search.top_k(features)
+    kind, routes = gates.cache.kind, list[Route | ExpertGateError]()
+    for row, scores in zip(features, gates.search.top_k(features), strict=True):
+        try:
+            routes.append(kind.route(row, scores, gates))
+        except ExpertGateError as error:  # a close rival's gate is damaged
+            routes.append(error.with_traceback(None))
 
-    def route_won_by(task: str, rows: list[int]) -> Iterator[Route | ExpertGateError]:
+    def test_novelty(task: str | None, rows: list[int]) -> list[Route | ExpertGateError]:
+        if task is None:
+            return [routes[row] for row in rows]
         known = kind.is_known(gates.weights(gates.file(task)), features[rows]).tolist()
-        for row, is_known in zip(rows, known, strict=True):
-            try:
-                yield kind.route(features[row], scores[row], is_known, gates)
-            except ExpertGateError as error:  # a close rival's gate is damaged
-                yield error
+        return [cast(Route, routes[r])._replace(known=k) for r, k in zip(rows, known, strict=True)]
 
-    return _by_group([best.task for best, *_ in scores], route_won_by)
+    tested = [route.contenders[0] if isinstance(route, Route) else None for route in routes]
+    return _by_group(tested, test_novelty)
 
 
 def _by_group(

@@ -1,7 +1,7 @@
 """What the gates say about an input, and how a task is selected from that."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -37,35 +37,43 @@ class Selection(NamedTuple):
 
 
 class Route(NamedTuple):
-    """All that the gates know about one input. With the experts' confidences, it selects a task."""
+    """All that the gates know about one input."""
 
-    known: bool
-    """Whether the input is in-distribution for its best gate."""
     probabilities: dict[str, float]
-    """Of the top-k tasks, from the gates' errors alone."""
-    logits: dict[str, float]
-    """Its keys are the tasks whose experts must run, usually one. Its values are for reranking."""
-    confidence_weight: float = 0
-    """The weight of an expert's log confidence, which is added to its logit."""
+    """Of the top-k tasks."""
+    contenders: tuple[str, ...]
+    """The tasks whose experts must run. There are several only among close tasks of format 1."""
     reliabilities: Mapping[str, Mapping[str, float]] = {}
     """[winner][rival]: a shrinkage factor from 0 to 1 on their log-odds. If absent, it is 1."""
+    confidence_weight: float = 0
+    """The power of an expert's confidence that multiplies its task's probability."""
     task_confidence: float | None = None
     """Replaces the winner's probability, for gates whose probabilities are not calibrated."""
+    known: bool = True
+    """Whether the input is in-distribution for the first contender's gate."""
 
     def select(self, confidences: Mapping[str, float]) -> Selection:
-        """Select a task, given the confidence of each expert in `logits`."""
-        logits = {
-            task: logit + self.confidence_weight * math.log(max(MIN_CONFIDENCE, confidences[task]))
-            for task, logit in self.logits.items()
+        """Select a task, given the confidence of each contender's expert."""
+        odds = {
+            task: self.probabilities[task] * max(MIN_CONFIDENCE, c) ** self.confidence_weight
+            for task, c in confidences.items()
         }
-        winner = max(sorted(logits), key=logits.__getitem__)
-        mass = sum(self.probabilities[task] for task in logits)
-        reranked = self.probabilities | {task: mass * p for task, p in softmax(logits).items()}
+        winner = max(sorted(odds), key=odds.__getitem__)
+        reranked = redistribute(self.probabilities, odds)
 
         reliability = self.reliabilities.get(winner, {})
         odds = {t: (p / reranked[winner]) ** reliability.get(t, 1) for t, p in reranked.items()}
         probabilities = {task: value / sum(odds.values()) for task, value in odds.items()}
         return Selection(winner, probabilities, self.task_confidence or probabilities[winner])
+
+    def settle(self, members: Container[str], odds: Mapping[str, float]) -> "Route":
+        """Let a family's odds for its likeliest members replace the gates', and name the winner."""
+        outranked = {task: 0.0 for task in self.probabilities if task in members}
+        shared = redistribute(self.probabilities, outranked | dict(odds))
+        ranked = sorted(shared.items(), key=lambda item: (-item[1], item[0]))
+        winner = max(sorted(odds), key=odds.__getitem__)
+        probabilities = dict(ranked[:TOP_K]) | {winner: shared[winner]}
+        return self._replace(probabilities=probabilities, contenders=(winner,))
 
 
 class Gates(Protocol):
@@ -100,3 +108,9 @@ def softmax(logits: Mapping[str, float]) -> dict[str, float]:
     highest = max(logits.values())
     odds = {task: math.exp(logit - highest) for task, logit in logits.items()}
     return {task: value / sum(odds.values()) for task, value in odds.items()}
+
+
+def redistribute(probabilities: Mapping[str, float], odds: Mapping[str, float]) -> dict[str, float]:
+    """Share out the total probability of some tasks among them, in proportion to these odds."""
+    scale = sum(probabilities.get(task, 0) for task in odds) / sum(odds.values())
+    return {**probabilities, **{task: scale * value for task, value in odds.items()}}

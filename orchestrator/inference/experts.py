@@ -4,18 +4,18 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
 from orchestrator.progress import Recorder
-from orchestrator.store.records import Task
+from orchestrator.store.records import Family, Snapshot, Task
 from orchestrator.store.store import Store
-from orchestrator.store.tensors import load_expert
-from workloads.base import Expert, Workload
+from orchestrator.store.tensors import load_expert, load_family
+from workloads.base import Expert, FamilyExpert, Weights, Workload
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +27,13 @@ _Key = tuple[str, str]
 
 
 class _Loaded(NamedTuple):
-    expert: Expert
+    model: Any
+    """An Expert or a FamilyExpert."""
     size: int
 
 
 class ExpertCache:
-    """A thread-safe LRU cache of experts, each counted at the size of its saved weights."""
+    """A thread-safe LRU cache of experts and families, each counted at its saved size."""
 
     def __init__(
         self,
@@ -46,7 +47,7 @@ class ExpertCache:
         self._cache: LRUCache[_Key, _Loaded] = LRUCache(
             max_bytes, getsizeof=lambda loaded: min(loaded.size, max_bytes)
         )
-        self._loading: dict[_Key, Future[Expert]] = {}
+        self._loading: dict[_Key, Future[Any]] = {}
         self._load_slots = threading.Semaphore(LOADERS)
         self._lock = threading.Lock()
 
@@ -58,7 +59,18 @@ class ExpertCache:
         """Return a task's expert if it is in memory."""
         with self._lock:
             loaded = self._cache.get(_key(task))
-        return loaded.expert if loaded else None
+        return loaded.model if loaded else None
+
+    def family(self, snapshot: Snapshot, family: Family) -> Future[FamilyExpert]:
+        """Return a family's shared model, starting to load it if need be."""
+
+        def load() -> _Loaded:
+            assert self.workload.families
+            saved = load_family(self.store, snapshot, family)
+            return _Loaded(self.workload.families.load(saved), _size(saved.weights))
+
+        key = family.file, json.dumps(family.members)
+        return self._start(key, load, f"the model of family {family.number}")
 
     def in_rounds(self, tasks: Iterable[Task]) -> Iterator[dict[str, Expert | Exception]]:
         """Yield experts by task name: first all that are in memory, then each as its load ends."""
@@ -86,36 +98,45 @@ class ExpertCache:
         return int(self._cache.currsize)
 
     def _request(self, task: Task) -> Future[Expert]:
+        def load() -> _Loaded:
+            saved = load_expert(self.store, task)
+            return _Loaded(self.workload.expert(saved), _size(saved.weights))
+
+        return self._start(_key(task), load, f"the expert of {task.name!r}")
+
+    def _start(self, key: _Key, load: Callable[[], _Loaded], title: str) -> Future[Any]:
         """Start a load, or join the one that is under way."""
         with self._lock:
-            if loaded := self._cache.get(key := _key(task)):
-                future: Future[Expert] = Future()
-                future.set_result(loaded.expert)
+            if loaded := self._cache.get(key):
+                future: Future[Any] = Future()
+                future.set_result(loaded.model)
                 return future
             if key not in self._loading:
                 # The thread ends with its load. One that stayed would keep its OpenMP workers,
                 # and with more of those than cores, OpenMP stops spinning and every pass is slower.
                 loader = ThreadPoolExecutor(1, "expert-loader")
-                self._loading[key] = loader.submit(self._load, task)
+                self._loading[key] = loader.submit(self._load, key, load, title)
                 loader.shutdown(wait=False)
             return self._loading[key]
 
-    def _load(self, task: Task) -> Expert:
+    def _load(self, key: _Key, load: Callable[[], _Loaded], title: str) -> Any:
         start = time.perf_counter()
         try:
             with self._load_slots:
-                saved = load_expert(self.store, task)
-                expert = self.workload.expert(saved)
-            size = sum(weight.nbytes for weight in saved.weights.values())
+                loaded = load()
             with self._lock:
-                self._cache[_key(task)] = _Loaded(expert, size)
+                self._cache[key] = loaded
         finally:
             with self._lock:
-                del self._loading[_key(task)]
+                del self._loading[key]
         seconds = time.perf_counter() - start
-        log.info("Loaded the expert of %r (%.1f MB) in %.2f s", task.name, size / 1e6, seconds)
+        log.info("Loaded %s (%.1f MB) in %.2f s", title, loaded.size / 1e6, seconds)
         self.recorder.record("expert_load_seconds", seconds)
-        return expert
+        return loaded.model
+
+
+def _size(weights: Weights) -> int:
+    return sum(weight.nbytes for weight in weights.values())
 
 
 def _key(task: Task) -> _Key:

@@ -3,13 +3,16 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, as_completed
+from itertools import chain
 from typing import Any, NamedTuple, cast
 
 from orchestrator.gating.routes import Candidates, Gates, Route, Selection
 from orchestrator.inference.experts import ExpertCache
+from orchestrator.inference.families import contested_rows, settle
 from orchestrator.schemas import PredictionRecord
-from orchestrator.store.records import Snapshot
-from workloads.base import Encoding, Expert, Json, Sample
+from orchestrator.store.records import Family, Snapshot
+from workloads.base import Encoding, Expert, FamilyExpert, Json, Sample
 from workloads.batching import batched
 from workloads.errors import ExpertGateError
 
@@ -49,8 +52,8 @@ class Predictor:
     def predict(self, inputs: Sequence[Any], candidates: Sequence[Candidates]) -> Iterator[Results]:
         """Predict a batch of prepared inputs, each among its own candidate tasks.
 
-        Results come in rounds, so that no row waits for an expert that it does not need. The first
-        round has every row whose experts are in memory. Each later one loads one more expert.
+        Results come in rounds, so that no row waits for a model that it does not need. The first
+        round has every row whose expert or family is in memory. Each later one loads one more.
         """
         self._recorder.record("batch_size", len(inputs))
 
@@ -58,19 +61,27 @@ class Predictor:
         with self._recorder.timing("backbone"):
             encoding = self.workload.encode(inputs)
 
-        # 2. Route: one call to the gates, which name the experts that each row needs.
+        # 2. Route: one call to the gates, which name the expert that each row needs.
         with self._recorder.timing("gates"):
             routes = self.gates.route(self.snapshot.version, encoding.features, candidates)
-        batch = _PendingBatch(routes)
+        batch = _PendingBatch(self.snapshot, encoding, routes, candidates)
+        families = {self._experts.family(self.snapshot, each): each for each in batch.contested}
 
         for experts in self._experts.in_rounds(map(self.snapshot.task, batch.tasks)):
-            # 3. Run the experts: all the (row, expert) pairs that are ready, in one call.
-            pairs = batch.pairs(experts)
+            # 3. Run the models that are ready: all the experts in one call, and the families, each
+            # of which answers the rows that are close between its members.
             with self._recorder.timing("experts"):
-                answers = self.workload.answer_batch(encoding, pairs)
+                answers = self.workload.answer_batch(encoding, batch.pairs(experts))
+                for loaded in [load for load in families if load.done()]:
+                    batch.settle(families.pop(loaded), loaded)
 
             # 4. Select: each row that has all of its answers takes the best one.
-            yield batch.select(answers, encoding)
+            yield batch.select(answers)
+
+        for loaded in as_completed(families):
+            with self._recorder.timing("experts"):
+                batch.settle(families[loaded], loaded)
+            yield batch.select([])
 
     def predict_all(self, inputs: Sequence[Any], candidates: Candidates = ()) -> list[Prediction]:
         """Wait for every round of `predict`. Returns rows in order, or raises the first error."""
@@ -130,43 +141,67 @@ def error_record(error: ExpertGateError) -> PredictionRecord:
 
 
 class _PendingBatch:
-    """Collects each row's answers, until it has one from every expert that its route names."""
+    """Collects each row's answers, until it has its family's or one from each of its contenders."""
 
-    def __init__(self, routes: Sequence[Route | ExpertGateError]) -> None:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        encoding: Encoding,
+        routes: Sequence[Route | ExpertGateError],
+        candidates: Sequence[Candidates],
+    ) -> None:
+        self._encoding, self._candidates = encoding, candidates
         self._routes = {row: each for row, each in enumerate(routes) if isinstance(each, Route)}
-        self._failed: Results = {
+        self._finished: Results = {
             row: error for row, error in enumerate(routes) if not isinstance(error, Route)
         }
         self._answers: dict[int, dict[str, Json]] = defaultdict(dict)
         self._asked: list[tuple[int, str]] = []
+        self.contested = contested_rows(snapshot, self._routes)
+        """The rows that need each family."""
         self.tasks: dict[str, list[int]] = defaultdict(list)
         """The rows that need each task's expert."""
-        for row, route in self._routes.items():
-            for task in route.logits:
+        for row in sorted(self._routes.keys() - chain(*self.contested.values())):
+            for task in self._routes[row].contenders:
                 self.tasks[task].append(row)
 
     def pairs(self, experts: Mapping[str, Expert | Exception]) -> list[tuple[int, Expert]]:
         """Pair these experts with their rows. An expert that failed to load fails its rows."""
-        pairs, self._asked = [], []
+        pairs = []
         for task, expert in experts.items():
             for row in filter(self._routes.__contains__, self.tasks[task]):
                 if isinstance(expert, Exception):
-                    self._failed[row] = expert
+                    self._finished[row] = expert
                     del self._routes[row]
                 else:
                     pairs.append((row, expert))
                     self._asked.append((row, task))
         return pairs
 
-    def select(self, answers: Sequence[Json], encoding: Encoding) -> Results:
+    def settle(self, family: Family, load: Future[FamilyExpert]) -> None:
+        """Have a family answer its rows. If it failed to load, they fail."""
+        routes = {row: self._routes[row] for row in self.contested[family]}
+        if isinstance(error := load.exception(), Exception):
+            self._finished |= dict.fromkeys(routes, error)
+            return
+        settled = settle(family, load.result(), self._encoding, routes, self._candidates)
+        for row, (route, answer) in settled.items():
+            self._finish(row, route, {route.contenders[0]: answer})
+
+    def select(self, answers: Sequence[Json]) -> Results:
         """Take the answers to the last `pairs`, and return the rows that are now finished."""
-        results, self._failed = self._failed, {}
         for (row, task), answer in zip(self._asked, answers, strict=True):
-            route, answered = self._routes[row], self._answers[row]
-            answered[task] = answer
-            if len(answered) == len(route.logits):
-                confidences = {name: each.get("confidence", 1) for name, each in answered.items()}
-                selection = route.select(confidences)
-                answer = answered[selection.task]
-                results[row] = Prediction(selection, answer, route.known, encoding)
+            self._answers[row][task] = answer
+            if (route := self._routes.get(row)) and len(self._answers[row]) == len(
+                route.contenders
+            ):
+                self._finish(row, route, self._answers[row])
+        results, self._finished, self._asked = self._finished, {}, []
         return results
+
+    def _finish(self, row: int, route: Route, answers: Mapping[str, Json]) -> None:
+        selection = route.select(
+            {task: each.get("confidence", 1) for task, each in answers.items()}
+        )
+        answer = answers[selection.task]
+        self._finished[row] = Prediction(selection, answer, route.known, self._encoding)

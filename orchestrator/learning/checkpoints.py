@@ -44,8 +44,9 @@ class Checkpoint:
         """Name the checkpoint for training on this cache by these plans."""
         name = hashlib.sha256(f"{store} {cache_digest}".encode())
         for plan in plans:
-            name.update(f" {replace(plan, parent=None)}".encode())
-            name.update(serialise(plan.parent.weights) if plan.parent else b"")
+            name.update(f" {replace(plan, parent=None, family=None)}".encode())
+            for start in (plan.parent, plan.family):
+                name.update(serialise(start.weights) if start else b" ")
         return cls(cache_bucket() or store, f"{FOLDER}/{name.hexdigest()}.pt")
 
     def load(self) -> Any:
@@ -92,19 +93,21 @@ class UncommittedExpert:
         for checkpoint in self._checkpoints:
             if saved := checkpoint.load():
                 best, details, fields = json.loads(saved["metadata"])
-                return best, Trained(SavedExpert(saved["weights"], details), **fields)
+                expert = SavedExpert(saved["weights"], details)
+                return best, Trained(expert, **fields, family_update=saved["family_update"])
         return None
 
     def save(self, best: int, trained: Trained) -> None:
         """Keep the index of the winning plan and its expert, in the first place that can be
         written.
         """
-        fields = {name: value for name, value in vars(trained).items() if name != "expert"}
-        metadata = json.dumps([best, trained.expert.details, fields], default=float)
+        fields = dict(vars(trained))
+        expert, update = fields.pop("expert"), fields.pop("family_update")
+        metadata = json.dumps([best, expert.details, fields], default=float)
         for checkpoint in self._checkpoints:
             with suppress(ExpertGateError, OSError):
                 return checkpoint.save(
-                    {"metadata": metadata, "weights": dict(trained.expert.weights)}
+                    {"metadata": metadata, "weights": dict(expert.weights), "family_update": update}
                 )
         return None
 

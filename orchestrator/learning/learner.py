@@ -14,6 +14,7 @@ from orchestrator.gating.kinds import gate_kind
 from orchestrator.gating.kinds.base import FittedGate, OldGate
 from orchestrator.learning.backends import Backend
 from orchestrator.learning.confirmation import Confirm, check_forgetting
+from orchestrator.learning.families import FamilyBuilder, Relatives, explain_family, find_relatives
 from orchestrator.learning.options import LearnOptions
 from orchestrator.learning.plans import explain, make_plans
 from orchestrator.progress import Progress, begin
@@ -48,13 +49,20 @@ class _Expert(NamedTuple):
     reason: str
 
 
+class _Overlap(NamedTuple):
+    forgetting: float
+    """The share of an old task's inputs that the new gate is estimated to take."""
+    confusion: float
+    """The probability that routing gives the old task, on the new one's inputs."""
+
+
 def relatedness(own_error: float, other_error: float) -> float:
     """Rel(k, a) = 1 - (Er_a - Er_k) / Er_k, from mean errors on the validation data of task k."""
     return max(MIN_RELATEDNESS, 1 - (other_error - own_error) / own_error)
 
 
 class Learner:
-    """Learns one task. Of the old tasks, it reads only their gates and one expert."""
+    """Learns one task. Of the old tasks, it reads only their gates, one expert and one family."""
 
     def __init__(
         self,
@@ -70,21 +78,28 @@ class Learner:
             step._replace(activity=f"{task.name}: {step.activity}")
         )
         self._kind = gate_kind(self._store.manifest.gates)
+        families = self._workload.families if options.depth != 0 else None
+        self._builder = families and FamilyBuilder(self._store, self._kind, families, task.name)
+        self._compared: dict[str, _Overlap] = {}
+        """The overlap with each old gate that has been compared with the new one, by its file."""
 
-    def learn(self) -> Task:
-        """Run Algorithm 1, and commit the new gate and expert to the store."""
+    def learn(self) -> Snapshot:
+        """Run Algorithm 1, and return the version that has the new gate and expert."""
         with scratch_folder() as cache:
             data = self._extract_features(cache)
             gate = self._train_autoencoder(data)
+            while True:
+                old = self._other_tasks()
+                related = self._measure_relatedness(old, data, gate)
+                self._compare(map(old.task, _nearest(related)), data, gate)
 
-            old = self._other_tasks()
-            related = self._measure_relatedness(old, data, gate)
-            takes_from = self._confirm_forgetting(map(old.task, _nearest(related)), data, gate)
-
-            parent = self._options.parent or max(related, key=related.__getitem__, default=None)
-            method: Transfer = "lwf" if self._is_closely_related(parent, related) else "finetune"
-            with self._train_expert(cache, old, parent, method, related) as expert:
-                return self._commit(old, data, gate, expert, related, takes_from)
+                parent = self._options.parent or max(related, key=related.__getitem__, default=None)
+                is_close = self._is_closely_related(parent, related)
+                method: Transfer = "lwf" if is_close else "finetune"
+                with self._train_expert(cache, old, parent, method, related) as expert:
+                    if committed := self._commit(cache, old, data, gate, expert, related):
+                        return committed
+                log.info("A look-alike task has landed meanwhile. Training again, as its relative.")
 
     def _extract_features(self, cache: Path) -> GateData:
         advance = begin(self._progress, "extracting features", self._task.survey.samples)
@@ -136,7 +151,9 @@ class Learner:
         If the block fails, the backend keeps the expert for the next try.
         """
         saved = load_expert(self._store, old.task(parent)) if parent else None
-        plans = make_plans(saved, method, self._workload.choices(saved), self._options)
+        relatives = self._relatives(old)
+        family = self._builder.load(old, relatives) if self._builder and relatives else None
+        plans = make_plans(saved, method, family, self._workload.choices(saved), self._options)
         with self._backend.train(cache, plans, self._progress) as (plan, trained):
             threshold = self._kind.settings.lwf_threshold
             reason = explain(related, parent, self._options, threshold, plans, plan, trained)
@@ -145,26 +162,45 @@ class Learner:
 
     def _commit(
         self,
+        cache: Path,
         old: Snapshot,
         data: GateData,
         gate: FittedGate,
         expert: _Expert,
         related: dict[str, float],
-        takes_from: dict[str, float],
-    ) -> Task:
-        name, _, survey, replacing = self._task
-        # Another command may have added tasks while this one trained.
-        latest = self._other_tasks().tasks.values()
-        if added := [task for task in latest if task != old.tasks.get(task.name)]:
-            takes_from = takes_from | self._confirm_forgetting(added, data, gate)
+    ) -> Snapshot | None:
+        """Commit onto the latest version, whatever other commands have changed since `old`.
 
-        saved = expert.trained.expert
-        task = Task(
-            name=name,
+        Returns None if the task now has relatives, and was trained as if it had none.
+        """
+        task, update = self._put(data, gate, expert, related), expert.trained.family_update
+        while True:
+            latest = self._other_tasks()
+            self._compare(
+                [t for t in latest.tasks.values() if t != old.tasks.get(t.name)], data, gate
+            )
+            family, overlaps, reason = None, self._overlaps(latest), expert.reason
+            if self._builder and (relatives := self._relatives(latest)):
+                if not update:
+                    return None
+                begin(self._progress, "joining its family")
+                family = self._builder.join(latest, relatives, cache, update)
+                reason += f" {explain_family(family)}"
+            takes_from = _notable({name: each.forgetting for name, each in overlaps.items()})
+            task = task.model_copy(update={"takes_from": takes_from, "reason": reason})
+            if committed := self._store.commit_after(latest, task, self._task.replacing, family):
+                return committed
+
+    def _put(
+        self, data: GateData, gate: FittedGate, expert: _Expert, related: dict[str, float]
+    ) -> Task:
+        survey, saved = self._task.survey, expert.trained.expert
+        return Task(
+            name=self._task.name,
             gate=self._store.put(serialise(gate.weights)),
             expert=self._store.put(serialise(saved.weights)),
             relatives=_nearest(related),
-            takes_from=takes_from,
+            takes_from={},
             parent=expert.parent,
             transfer=expert.trained.transfer,
             reason=expert.reason,
@@ -172,26 +208,35 @@ class Learner:
             losses=expert.trained.losses,
             details={"samples": survey.samples, "fingerprint": survey.fingerprint} | saved.details,
         )
-        self._store.commit(task, replacing)
-        return task
 
-    def _confirm_forgetting(
-        self, tasks: Iterable[Task], data: GateData, gate: FittedGate
-    ) -> dict[str, float]:
-        """Estimate the share of each task's inputs that the gate takes, and ask if any is large."""
+    def _compare(self, tasks: Iterable[Task], data: GateData, gate: FittedGate) -> None:
+        """Estimate each task's overlap with the new gate, once, and ask if any would lose much."""
+        if not (new := [task for task in tasks if task.gate not in self._compared]):
+            return
         begin(self._progress, "checking what older tasks would lose")
         old = {
             task.name: OldGate(load_weights(self._store, task.gate), task.details.get("samples"))
-            for task in tasks
+            for task in new
         }
-        shares = self._kind.estimate_forgetting(old, gate.weights, data)
-        if shares:
-            log.info("Estimated shares of old tasks' inputs that it takes: %s", shares)
-        notable = {
-            task: round(share, 2) for task, share in shares.items() if share >= NOTABLE_SHARE
-        }
-        check_forgetting(self._task.name, notable, self._confirm)
-        return notable
+        lost = self._kind.estimate_forgetting(old, gate.weights, data)
+        confusion = self._kind.estimate_confusion(old, gate.weights, data) if self._builder else {}
+        log.info("Estimated forgetting: %s. Confusion: %s", lost, confusion)
+        check_forgetting(self._task.name, _notable(lost), self._confirm)
+        for task in new:
+            overlap = _Overlap(lost.get(task.name, 0), confusion.get(task.name, 0))
+            self._compared[task.gate] = overlap
+
+    def _overlaps(self, old: Snapshot) -> dict[str, _Overlap]:
+        compared = self._compared
+        return {name: compared[t.gate] for name, t in old.tasks.items() if t.gate in compared}
+
+    def _relatives(self, old: Snapshot) -> Relatives | None:
+        """Find the tasks that routing confuses with the new one, in either direction."""
+        return find_relatives(old, {task: max(each) for task, each in self._overlaps(old).items()})
+
+
+def _notable(shares: dict[str, float]) -> dict[str, float]:
+    return {task: round(share, 2) for task, share in shares.items() if share >= NOTABLE_SHARE}
 
 
 def _nearest(related: dict[str, float]) -> dict[str, float]:

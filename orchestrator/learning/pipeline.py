@@ -15,7 +15,7 @@ from orchestrator.learning.confirmation import Confirm, check_replacement, decli
 from orchestrator.learning.options import LearnOptions
 from orchestrator.progress import begin
 from orchestrator.schemas import TaskRecord
-from orchestrator.store.records import Task
+from orchestrator.store.records import Snapshot, Task, Version
 from orchestrator.store.store import Store
 from workloads.base import Data, Plan, Survey, Workload
 from workloads.errors import ExpertGateError
@@ -48,7 +48,8 @@ def learn_tasks(
     if not (exists := Store.exists(context.location)):
         with _unless_created_meanwhile(context):
             Store.check_vacant(context.location)
-    old: Mapping[str, Task] = context.snapshot().tasks if exists else {}
+    before = context.snapshot() if exists else Snapshot(Version(0, ""), {})
+    old = before.tasks
     for name in () if options.replace else old.keys() & sources.keys():
         if not old[name].details.get("fingerprint"):  # no survey could show that it is the same
             context.snapshot().check_free(name)
@@ -79,11 +80,11 @@ def learn_tasks(
 
         for name, survey in surveys.items():
             if name in unchanged:
-                yield {**old[name].describe(), "unchanged": True}
+                yield {**before.describe(name), "unchanged": True}
                 continue
             with about_task(name):
                 task = NewTask(name, data[name], survey, old.get(name))
-                record = Learner(task, options, context, backend, confirm).learn().describe()
+                record = Learner(task, options, context, backend, confirm).learn().describe(name)
             yield {**record, "skipped": list(survey.skipped)} if options.skip_unreadable else record
 
 

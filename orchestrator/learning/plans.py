@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from orchestrator.learning.options import LearnOptions
-from workloads.base import Plan, SavedExpert, SearchSpace, Trained
+from workloads.base import Plan, SavedExpert, SavedFamily, SearchSpace, Trained
 from workloads.settings import Transfer
 
 LR_SCALES = (0.4, 1.0, 2.5)
@@ -14,7 +14,11 @@ DISTILLATION_WEIGHTS = (0.3, 1.0, 3.0)
 
 
 def make_plans(
-    parent: SavedExpert | None, method: Transfer, space: SearchSpace, options: LearnOptions
+    parent: SavedExpert | None,
+    method: Transfer,
+    family: SavedFamily | None,
+    space: SearchSpace,
+    options: LearnOptions,
 ) -> list[Plan]:
     """Return the default plan, then any others that the `tune` option asks for."""
     default = Plan(
@@ -23,6 +27,7 @@ def make_plans(
         force_parent=options.parent is not None or options.transfer == "lwf",
         depth=options.depth,
         options=options.options,
+        family=family,
     )
     return [default, *alternatives(default, space, options)]
 

@@ -1,6 +1,7 @@
 """Trains an expert as a Ray Train job."""
 
 import signal
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -90,7 +91,7 @@ class RayTrain:
             # Train resumes any run whose name it finds, so each gets a folder of its own.
             run_config=RunConfig(
                 name=cache.folder.name,
-                storage_path=str(cache.folder / "train"),
+                storage_path=tempfile.mkdtemp(prefix="train-", dir=cache.folder),
                 failure_config=FailureConfig(max_failures=RESTARTS),
             ),
         )

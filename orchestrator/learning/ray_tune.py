@@ -2,8 +2,10 @@
 
 import io
 import logging
+import uuid
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from typing import Any
 
 from ray import tune
@@ -42,7 +44,7 @@ def search(
             reuse_actors=True,
         ),
         run_config=tune.RunConfig(
-            name="search",
+            name=f"search-{uuid.uuid4().hex}",
             storage_path=str(cache.folder),
             verbose=0,
             callbacks=[_Counter(begin(progress, "searching with Ray Tune", len(plans)))],
@@ -95,5 +97,6 @@ def _trial(
 
     workload = load_workload(Store(root))
     with cache.opened() as folder, command_line_spelling(workers.command_line):
-        trained = workload.train(folder, plans[config["plan"]], TrainingLoop(silent, report))
+        plan = replace(plans[config["plan"]], family=None)  # no plan varies the family's update
+        trained = workload.train(folder, plan, TrainingLoop(silent, report))
     tune.report({"score": trained.score, "finished": True})

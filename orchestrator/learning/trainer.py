@@ -84,12 +84,12 @@ class TrainingLoop:
                 break
             self._on_epoch(score := self.broadcast(spec.validate()))
             log.info("%s, epoch %d: score %.4f, losses %s", spec.title, run.epoch, score, losses)
-            if score > run.best_score:
+            if score > run.best_score or spec.patience is None:
                 run.best_score, run.losses = score, losses
                 run.best_weights = copy.deepcopy(spec.objective.state_dict())
             if score > run.early_stop_score:
                 run.early_stop_score, run.early_stop_epoch = score, run.epoch
-            if run.epoch - run.early_stop_epoch >= spec.patience:
+            if spec.patience is not None and run.epoch - run.early_stop_epoch >= spec.patience:
                 break
             if self._checkpoint:
                 self._checkpoint.save_if_due(list(map(vars, self._runs)))

@@ -33,9 +33,8 @@ class DamageMonitor:
         """Bring `faults` up to date, if a check is due."""
         if (start := time.monotonic()) < self._due:
             return
-        owners = {name: task.name for task in served.tasks.values() for name in task.files}
         listed, faults = self._store.files.walk(), {}
-        for name, task in ({self._store.manifest.weights: None} | owners).items():
+        for name, task in ({self._store.manifest.weights: None} | served.owners).items():
             if self._is_suspect(key := file_key(name), listed.get(key)):
                 try:
                     self._store.get(name)

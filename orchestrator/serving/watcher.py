@@ -35,6 +35,9 @@ class VersionWatcher:
                 for name, task in latest.tasks.items():
                     if task is not served.tasks.get(name):
                         self._experts[task]
+                for number, family in latest.families.items():
+                    if family != served.families.get(number):
+                        self._experts.family(latest, family).result()
                 self._switch_to(latest)
             self.problem = None
         except Exception as error:  # whatever is wrong with it, the old version still answers

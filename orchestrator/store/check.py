@@ -13,12 +13,12 @@ def check(store: Store) -> Json:
     except DamageError as damage:
         faults.append({"file": damage.key, "fault": damage.fault, "task": None, "current": True})
     latest = store.snapshot(len(store.log.changes))
-    current = {store.manifest.weights}.union(*(task.files for task in latest.tasks.values()))
+    current = {store.manifest.weights, *latest.owners}
     owners = {store.manifest.weights: None} | {
-        name: task.name
+        name: task
         for change in store.log.changes
-        for task in change.add
-        for name in sorted(task.files - store.log.deleted)
+        for name, task in change.owners.items()
+        if name not in store.log.deleted
     }
 
     def inspect(name: str) -> Json | None:

@@ -49,9 +49,9 @@ def _plan(store: Store, latest: Snapshot, keep: int) -> Json:
     changes = log.changes[:last]
     needed = {store.manifest.weights}
     for number in sorted({*range(last + 1)} - log.lost)[-keep:]:
-        needed.update(*(task.files for task in store.snapshot(number).tasks.values()))
-    owners = {name: task.name for change in changes for task in change.add for name in task.files}
-    garbage = owners.keys() - needed - log.deleted
+        needed.update(store.snapshot(number).owners)
+    garbage = {name for change in changes for name in change.owners} - needed - log.deleted
+    tasks = {task.name for change in changes for task in change.add if task.files & garbage}
 
     present, long_ago = store.files.walk(), datetime.now(UTC) - IN_PROGRESS
     ours = {key for key in present if STORED.fullmatch(key) or UNFINISHED.fullmatch(key)}
@@ -61,7 +61,7 @@ def _plan(store: Store, latest: Snapshot, keep: int) -> Json:
     return {
         "files": sorted(keys),
         "bytes": sum(present[key].size for key in keys & ours),
-        "tasks": sorted({owners[name] for name in garbage}),
+        "tasks": sorted(tasks),
         "versions": [number for number in _needing(changes, garbage) if number not in log.lost],
         "spared": len(unneeded - keys),
     }
@@ -69,14 +69,20 @@ def _plan(store: Store, latest: Snapshot, keep: int) -> Json:
 
 def _needing(changes: Sequence[Change], files: Set[str]) -> list[int]:
     """The versions that need any of these files."""
-    # A version's affected tasks are the bits of one number, since a set for each would be vast.
-    affected = {task.name for change in changes for task in change.add if task.files & files}
-    bits = {name: 1 << place for place, name in enumerate(affected)}
+    # A version's affected tasks and families are the bits of one number, since a set for each
+    # would be vast. A task is known by its name, and a family by its number.
+    needing = [
+        {task.name for task in change.add if task.files & files}
+        | {family.number for family in change.families if family.members and family.file in files}
+        for change in changes
+    ]
+    bits = {key: 1 << place for place, key in enumerate(set().union(*needing))}
     held = [0]
-    for change in changes:
+    for change, added in zip(changes, needing, strict=True):
+        replaced: list[str | int] = [*change.remove, *(family.number for family in change.families)]
         mask = held[-1 if change.base is None else change.base]
-        mask &= ~sum(bits.get(name, 0) for name in change.remove)
-        held.append(mask | sum(bits[task.name] for task in change.add if task.files & files))
+        mask &= ~sum(bits.get(key, 0) for key in replaced)
+        held.append(mask | sum(bits[key] for key in added))
     return [number for number, mask in enumerate(held) if mask]
 
 

@@ -62,8 +62,10 @@ class Log:
         checksum = _checksum(self.versions[-1].checksum if number else "", entry[OPENING_BYTES:])
         try:
             fields = json.loads(entry)
-            self._check_format(fields.get("format", FORMAT))
-            if fields.pop("checksum") != checksum:
+            is_intact = fields.pop("checksum", None) == checksum
+            if is_intact or not number:  # a newer store may be checksummed in another way
+                self._check_format(fields.get("format", FORMAT))
+            if not is_intact:
                 raise ValueError("the checksum differs")
             if number:
                 self._add_change(Change.model_validate(fields))

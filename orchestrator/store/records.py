@@ -1,8 +1,9 @@
 """The contents of the log's entries. docs/store.md describes the format."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Annotated, Literal, cast
 
 from pydantic import AwareDatetime, Field
@@ -13,7 +14,7 @@ from workloads.errors import ExpertGateError
 from workloads.settings import GateSettings, Settings
 from workloads.spelling import command, option
 
-FORMAT = 1
+FORMAT = 2
 
 FILE_NAME = "[0-9a-f]{64}-[0-9a-f]{16}"
 File = Annotated[str, Field(pattern=f"^{FILE_NAME}$")]
@@ -56,27 +57,50 @@ class Task(Settings):
         """The names of its gate and expert files."""
         return {self.gate, self.expert}
 
-    def describe(self) -> TaskRecord:
-        """Return the record that users see."""
+    def describe(self, family: int | None = None) -> TaskRecord:
+        """Return the record that users see, given the number of its family."""
         related, relatedness = next(iter(self.relatives.items()), (None, None))
         own = self.model_dump(exclude={"name", "gate", "expert", "relatives", "details"})
         head = {"name": self.name, "related": related, "relatedness": relatedness}
-        return cast(TaskRecord, head | own | self.details)
+        return cast(TaskRecord, head | own | {"family": family} | self.details)
+
+
+class Family(Settings):
+    """Tasks that their gates confuse, with the shared weights that tell them apart."""
+
+    number: int
+    """The version that founded it."""
+    file: File
+    """The shared weights, with every member's statistics under them."""
+    members: tuple[str, ...]
+
+    def without(self, task: str) -> "Family":
+        """Return the same family with one member left out."""
+        return self.model_copy(update={"members": tuple(m for m in self.members if m != task)})
 
 
 class Change(Settings):
     """Every entry after the first: start from `base`, take out `remove`, then put in `add`."""
 
+    format: int = FORMAT
     time: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
     action: Literal["learn", "replace", "remove", "rollback", "gc"]
     base: int | None = Field(None, ge=0)
     """The version that is changed; by default, the one before."""
     remove: Sequence[str] = ()
     add: Sequence[Task] = ()
+    families: Sequence[Family] = ()
+    """Each replaces the family with its number. One with no members is dissolved."""
     delete: Sequence[File] = ()
     """Files that may go from now on. No later entry names them."""
     lose: Sequence[int] = ()
     """The versions that needed those files."""
+
+    @property
+    def owners(self) -> dict[str, str]:
+        """For each file that it names, a task that needs the file."""
+        shared = {family.file: family.members[-1] for family in self.families if family.members}
+        return shared | {file: task.name for task in self.add for file in sorted(task.files)}
 
     def describe(self, version: int, lost: bool) -> HistoryRecord:
         """Return the record that users see, given the version that it made."""
@@ -106,6 +130,23 @@ class Snapshot:
 
     version: Version
     tasks: Mapping[str, Task]
+    families: Mapping[int, Family] = field(default_factory=dict)
+
+    @cached_property
+    def family_of(self) -> dict[str, Family]:
+        """The family of each task that has one."""
+        return {task: family for family in self.families.values() for task in family.members}
+
+    @property
+    def owners(self) -> dict[str, str]:
+        """For each file of its tasks and families, a task that needs the file."""
+        shared = {family.file: family.members[-1] for family in self.families.values()}
+        return shared | {file: task.name for task in self.tasks.values() for file in task.files}
+
+    def describe(self, name: str) -> TaskRecord:
+        """Return the record of a task that users see."""
+        family = self.family_of.get(name)
+        return self.task(name).describe(family.number if family else None)
 
     def task(self, name: str, hint: str = "") -> Task:
         """Return a task, or raise an error whose message ends with the hint."""
@@ -128,7 +169,9 @@ class Snapshot:
 
     def without(self, name: str) -> "Snapshot":
         """Return the same snapshot with one task left out."""
-        return Snapshot(self.version, {key: t for key, t in self.tasks.items() if key != name})
+        tasks = {key: task for key, task in self.tasks.items() if key != name}
+        families = [family.without(name) for family in self.families.values()]
+        return Snapshot(self.version, tasks, {f.number: f for f in families if f.members})
 
     def check_not_empty(self) -> None:
         """Raise if there are no tasks."""

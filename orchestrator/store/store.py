@@ -13,7 +13,7 @@ from typing import Self
 from orchestrator.store.files import DamageError, Files, files_at, prefetch
 from orchestrator.store.locations import Location, PathOrUrl
 from orchestrator.store.log import Log, last_entry
-from orchestrator.store.records import Change, Manifest, Snapshot, Task
+from orchestrator.store.records import Change, Family, Manifest, Snapshot, Task
 from workloads.base import Json
 from workloads.errors import ExpertGateError
 from workloads.settings import GateSettings
@@ -142,53 +142,74 @@ class Store:
 
     def commit(self, task: Task, replacing: Task | None = None) -> Snapshot:
         """Add a task whose files have been `put`, in place of `replacing` if that is given."""
+        return self._append(lambda latest: self._addition(latest, task, replacing, None))
 
-        def change(latest: Snapshot) -> Change:
-            if task.files & self.log.deleted:
-                raise ExpertGateError(
-                    "This command was paused for over a day, and `gc` has deleted its "
-                    "uncommitted files. Run it again.",
-                    "conflict",
-                )
-            if replacing is None or task.name not in latest.tasks:
-                latest.check_free(task.name)
-                return Change(action="learn", add=[task])
-            if latest.tasks[task.name] != replacing:
-                raise ExpertGateError(
-                    "Another command replaced this task in the meantime. "
-                    f"Look at {command('history')}, and run this one again if you still want to.",
-                    "conflict",
-                )
-            return Change(action="replace", remove=[task.name], add=[task])
+    def commit_after(
+        self, seen: Snapshot, task: Task, replacing: Task | None, family: Family | None
+    ) -> Snapshot | None:
+        """Commit a task, with the family that it joins, only if `seen` is still the latest version.
 
-        return self._append(change)
+        A family's file rests on its other members and its last weights, so it cannot be moved onto
+        a later version as a task can. Returns None if there is a later one.
+        """
+        if (latest := self.snapshot()).version != seen.version:
+            return None
+        return self._try_append(latest, self._addition(latest, task, replacing, family))
 
     def remove(self, name: str) -> Snapshot:
-        """Make a new version without this task."""
-        return self._append(lambda latest: Change(action="remove", remove=[latest.task(name).name]))
+        """Make a new version without this task. The rest of its family keeps the shared file."""
+        return self._append(
+            lambda latest: Change(
+                action="remove", remove=[latest.task(name).name], families=_left_by(latest, name)
+            )
+        )
 
     def rollback(self, number: int) -> Snapshot:
         """Make a new version that equals an old one."""
 
         def change(latest: Snapshot) -> Change:
             self.check_not_collected(number)
-            for name, task in self.snapshot(number).tasks.items():
-                if latest.tasks.get(name) != task:
-                    for file in task.files:
-                        self.get(
-                            file
-                        )  # so that an intact version is not given up for a damaged one
+            for file in self.snapshot(number).owners.keys() - latest.owners.keys():
+                self.get(file)  # so that an intact version is not given up for a damaged one
             return Change(action="rollback", base=number)
 
         return self._append(change)
 
+    def _addition(
+        self, latest: Snapshot, task: Task, replacing: Task | None, family: Family | None
+    ) -> Change:
+        if task.files & self.log.deleted or (family and family.file in self.log.deleted):
+            raise ExpertGateError(
+                "This command was paused for over a day, and `gc` has deleted its "
+                "uncommitted files. Run it again.",
+                "conflict",
+            )
+        joined = [family] if family else []
+        if replacing is None or task.name not in latest.tasks:
+            latest.check_free(task.name)
+            return Change(action="learn", add=[task], families=joined)
+        if latest.tasks[task.name] != replacing:
+            raise ExpertGateError(
+                "Another command replaced this task in the meantime. "
+                f"Look at {command('history')}, and run this one again if you still want to.",
+                "conflict",
+            )
+        families = {each.number: each for each in [*_left_by(latest, task.name), *joined]}
+        return Change(
+            action="replace", remove=[task.name], add=[task], families=[*families.values()]
+        )
+
     def _append(self, change: Callable[[Snapshot], Change]) -> Snapshot:
         """Commit a change to the latest version. If another writer gets there first, try again."""
-        while True:
-            latest = self.snapshot()
-            if self.log.append(latest.version, entry := change(latest)):
-                log.info("Committed version %d: %s", latest.version.number + 1, entry.action)
-                return self.snapshot(latest.version.number + 1)
+        while not (made := self._try_append(latest := self.snapshot(), change(latest))):
+            pass
+        return made
+
+    def _try_append(self, latest: Snapshot, change: Change) -> Snapshot | None:
+        if not self.log.append(latest.version, change):
+            return None
+        log.info("Committed version %d: %s", latest.version.number + 1, change.action)
+        return self.snapshot(latest.version.number + 1)
 
     def _replay(self, wanted: int) -> Snapshot:
         """Apply the log from the last snapshot if this version descends from it, or else from the
@@ -201,16 +222,24 @@ class Store:
         if number and not changes:
             return self._recent
         tasks = dict(self._recent.tasks) if number else {}
+        families = dict(self._recent.families) if number else {}
         for change in reversed(changes):
             for name in change.remove:
                 tasks.pop(name, None)
             tasks.update((task.name, task) for task in change.add)
-        return Snapshot(self.log.versions[wanted], tasks)
+            families.update((family.number, family) for family in change.families)
+        families = {number: family for number, family in families.items() if family.members}
+        return Snapshot(self.log.versions[wanted], tasks, families)
 
 
 def file_key(name: str) -> str:
     """Return a file's path inside the store."""
     return f"files/{name}.safetensors"
+
+
+def _left_by(latest: Snapshot, task: str) -> list[Family]:
+    """Return a task's family without it, if it has one."""
+    return [latest.family_of[task].without(task)] if task in latest.family_of else []
 
 
 def _put(files: Files, content: bytes) -> str:

@@ -2,9 +2,9 @@
 
 import safetensors.torch
 
-from orchestrator.store.records import Task
+from orchestrator.store.records import Family, Snapshot, Task
 from orchestrator.store.store import Store
-from workloads.base import SavedExpert, Weights, Workload
+from workloads.base import SavedExpert, SavedFamily, Weights, Workload
 from workloads.registry import find_workload
 
 
@@ -22,6 +22,12 @@ def load_weights(store: Store, file: str) -> Weights:
 def load_expert(store: Store, task: Task) -> SavedExpert:
     """Read a task's expert."""
     return SavedExpert(load_weights(store, task.expert), task.details)
+
+
+def load_family(store: Store, snapshot: Snapshot, family: Family) -> SavedFamily:
+    """Read a family's shared weights."""
+    members = {name: snapshot.task(name).details for name in family.members}
+    return SavedFamily(load_weights(store, family.file), members)
 
 
 def load_workload(store: Store) -> Workload:

@@ -1,6 +1,9 @@
 """The frozen, pretrained network that all tasks share."""
 
 import copy
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from statistics import median
 from typing import Literal
@@ -13,12 +16,15 @@ from torch import Tensor, nn
 
 from workloads.base import Weights
 from workloads.classification import pretrained
+from workloads.classification.adapters import Adapter, Segment, applying
 from workloads.classification.blocks import matches_model, single_block, split_blocks
 from workloads.classification.features import (
     average_pool,
+    centre_contrasts,
     centre_pool,
-    concat_normalised,
+    concatenate,
     global_pool,
+    normalised,
     standardise,
 )
 from workloads.classification.frozen import freeze
@@ -54,6 +60,8 @@ class BackboneSettings(Settings):
     preset: Literal["default", "paper"]
     registers_only: bool = False
     """Whether there are prefix tokens, and none of them is a class token."""
+    contrasts: bool = False
+    """Whether the features have spatial contrasts. Those of stores made in format 1 do not."""
 
 
 def fetch_backbone(options: BackboneOptions) -> tuple[BackboneSettings, Weights]:
@@ -91,6 +99,7 @@ def fetch_backbone(options: BackboneOptions) -> tuple[BackboneSettings, Weights]
         preset=options.preset,
         prefix_tokens=getattr(model, "num_prefix_tokens", int(has_class_token)),
         registers_only=_has_registers_only(model),
+        contrasts=options.preset != "paper",
     )
     return settings, blocks.state_dict()
 
@@ -134,7 +143,7 @@ def _same_shape(given: object, expected: Tensor) -> bool:
 
 
 class Backbone:
-    """A sequence of frozen blocks. An expert of depth d replaces the last d with tuned copies."""
+    """A sequence of frozen blocks. An expert of depth d adapts the last d."""
 
     def __init__(self, settings: BackboneSettings, weights: Weights) -> None:
         self.settings = settings
@@ -183,44 +192,69 @@ class Backbone:
 
         Returns the input, then each block's output.
         """
-        activations = [images.to(self.dtype)]
-        for block in list(self._blocks)[: len(self) - depth]:
-            activations.append(block(activations[-1]))
-        return activations
+        return run_blocks([images.to(self.dtype)], list(self._blocks)[: len(self) - depth])
+
+    def place(self, adapter: Adapter) -> Adapter:
+        """Convert an adapter to the backbone's device and precision."""
+        return {name: factor.to(self.device, self.dtype) for name, factor in adapter.items()}
+
+    @torch.no_grad()
+    def adapted_features(self, lower: list[Tensor], segments: Sequence[Segment]) -> Tensor:
+        """Finish a `run` that stopped below the adapters, and return its `gate_features`.
+
+        It is one pass, in which each segment of the batch goes through its own, `place`d adapter.
+        """
+        with applying(segments):
+            activations = run_blocks(lower, list(self._blocks)[len(lower) - 1 :])
+        return self.gate_features(activations).cpu()
 
     def gate_features(self, activations: list[Tensor]) -> Tensor:
-        """Pool the result of `run` into the gates' [batch, width] features."""
+        """Pool the result of `run` into the [batch, width] features that statistics are kept in."""
         if self.settings.preset == "paper":  # the last convolution's output
             return standardise(self._global_pool(_last_map(activations)))
-        return concat_normalised(self._pooled_features(activations))
+        return concatenate(self._feature_blocks(activations))
 
-    def content_width(self) -> int:
-        """Count the leading gate features that describe content. The rest describe style."""
+    @cached_property
+    def feature_blocks(self) -> tuple[int, ...]:
+        """The indices that split `gate_features` into blocks.
+
+        The first two blocks come from the top of the backbone. The last describes style.
+        """
+        if self.settings.preset == "paper":
+            return ()
+        *blocks, _ = self._feature_blocks(self.run(self.example()))
+        return tuple(accumulate(block.shape[1] for block in blocks))
+
+    def example(self) -> Tensor:
+        """Return a batch of one blank input."""
         side = self.settings.image_size
-        *content, _ = self._pooled_features(
-            self.run(torch.zeros(1, 3, side, side, device=self.device))
-        )
-        return sum(part.shape[1] for part in content)
+        return torch.zeros(1, 3, side, side, device=self.device)
 
     def branch_features(self, last: Tensor) -> Tensor:
-        """Pool the output of a branch's last block into its head's [batch, width] input."""
-        return concat_normalised(
-            [self._global_pool(last), centre_pool(last, self.settings.prefix_tokens)]
-        )
+        """Pool the output of a tuned copy's last block into its head's [batch, width] input."""
+        centre = centre_pool(last, self.settings.prefix_tokens)
+        return concatenate(normalised(self._global_pool(last), centre))
 
     def _global_pool(self, activation: Tensor) -> Tensor:
         pool = average_pool if self.settings.registers_only else global_pool
         return pool(activation, self.settings.prefix_tokens)
 
-    def _pooled_features(self, activations: list[Tensor]) -> list[Tensor]:
-        """Pool the top block globally and centrally, then the blocks at 3/4 and 1/4 depth."""
-        prefix = self.settings.prefix_tokens
-        lower = [activations[1 + quarters * len(self) // 4] for quarters in (3, 1)]
-        return [
+    def _feature_blocks(self, activations: list[Tensor]) -> list[Tensor]:
+        """Pool the top block globally and centrally, then the blocks at 3/4, 1/2 and 1/4 depth."""
+        prefix, contrasts = self.settings.prefix_tokens, self.settings.contrasts
+        high, middle, low = (activations[1 + quarters * len(self) // 4] for quarters in (3, 2, 1))
+        *content, style = normalised(
             self._global_pool(activations[-1]),
             centre_pool(_last_map(activations), prefix),
-            *(standardise(average_pool(x, prefix)) for x in lower),
-        ]
+            standardise((centre_pool if contrasts else average_pool)(high, prefix)),
+            standardise(average_pool(low, prefix)),
+        )
+        return [*content, *(centre_contrasts(middle, prefix) if contrasts else ()), style]
+
+
+def run_blocks(lower: list[Tensor], blocks: Iterable[nn.Module]) -> list[Tensor]:
+    """Return these activations, then the output of each further block."""
+    return [*lower[:-1], *accumulate(blocks, lambda x, block: block(x), initial=lower[-1])]
 
 
 def _last_map(activations: list[Tensor]) -> Tensor:

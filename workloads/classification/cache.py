@@ -1,17 +1,20 @@
-"""One task's images and activations, on disk while it is being learned."""
+"""One task's images and features, on disk while it is being learned."""
 
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self
 
+import safetensors.torch
 import torch
 from filelock import FileLock
 from torch import Tensor
 
-from workloads.base import Advance, Sample, validation_mask
+from workloads.base import VALIDATION_ONLY, Advance, Sample, validation_mask
 from workloads.batching import BATCH_SIZE, batched
+from workloads.classification.adapters import Adapter, Segment
 from workloads.classification.backbone import Backbone
 from workloads.classification.folds import assign_folds, data_warnings
 from workloads.classification.survey import sample_pixels
@@ -21,7 +24,8 @@ from workloads.rows import Rows
 class TaskCache:
     """Reads the cache: pixels, features, labels and folds, with a row for each image.
 
-    `training` and `validation` are [samples] masks.
+    `training`, `validation` and `trainable` are [samples] masks. The last selects all but the
+    user's own validation split: what the final statistics are made of.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -33,6 +37,7 @@ class TaskCache:
         self.folds = torch.tensor(index["folds"])
         self.validation = validation_mask(self.folds)
         self.training = ~self.validation
+        self.trainable = self.folds != VALIDATION_ONLY
         self.pixels = Rows(folder / "pixels")
         self.gate_features = Rows(folder / "gate-features")
         self.branch_features = Rows(folder / "branch-features")
@@ -75,12 +80,13 @@ class TaskCache:
         (folder / "index.json").write_text(json.dumps(index))
         return cls(folder)
 
-    def activations(self, backbone: Backbone, depth: int) -> Rows:
-        """Return each image's input to a branch of this depth, computed on first use."""
-        return self.derived(
-            f"activations-{depth}",
-            lambda rows: backbone.run(backbone.normalise(self.pixels[rows]), depth)[-1],
-        )
+    def adapted_features(self, backbone: Backbone, adapter: Adapter) -> Rows:
+        """Return each image's features under an adapter, computed on first use."""
+        if not adapter:
+            return self.gate_features
+        digest = hashlib.sha256(safetensors.torch.save(adapter)).hexdigest()
+        extract_batch = partial(features_under, backbone, backbone.place(adapter))
+        return self.derived(f"features-{digest}", lambda rows: extract_batch(self.pixels[rows]))
 
     def derived(self, name: str, compute: Callable[[Tensor], Tensor]) -> Rows:
         """Return `compute(indices)` for all images, cached under `name` for all trials to share."""
@@ -89,11 +95,6 @@ class TaskCache:
             for start in range(len(rows), len(self.labels), BATCH_SIZE):
                 rows.append(compute(torch.arange(start, min(start + BATCH_SIZE, len(self.labels)))))
         return rows
-
-    def class_weights(self, mask: Tensor) -> Tensor:
-        """Return [classes] inverse-frequency weights, with a mean of 1 over the masked samples."""
-        counts = self.labels[mask].bincount(minlength=len(self.classes))
-        return (counts > 0) * counts.sum() / (counts.clamp(min=1) * (counts > 0).sum())
 
 
 def extract(backbone: Backbone, samples: Sequence[Sample]) -> dict[str, Tensor]:
@@ -105,3 +106,9 @@ def extract(backbone: Backbone, samples: Sequence[Sample]) -> dict[str, Tensor]:
         "gate-features": backbone.gate_features(activations).cpu(),
         "branch-features": backbone.branch_features(activations[-1]).cpu(),
     }
+
+
+def features_under(backbone: Backbone, adapter: Adapter, pixels: Tensor) -> Tensor:
+    """Return the features of [batch, side, side, 3] pixels under one `place`d adapter."""
+    images = backbone.normalise(pixels).to(backbone.dtype)
+    return backbone.adapted_features([images], [Segment(adapter, len(pixels))])

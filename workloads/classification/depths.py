@@ -1,18 +1,15 @@
-"""Chooses an expert's depth: how many of the backbone's last blocks it fine-tunes."""
+"""An expert's depth: how many of the backbone's last blocks it adapts."""
 
 from workloads.base import Plan, SavedExpert
 from workloads.errors import ExpertGateError
 from workloads.spelling import option
 
-# Fractions of the backbone's blocks.
-SHALLOW, MEDIUM, DEEP = 0.15, 0.45, 0.7
-# The linear probe's error rates above which a shallow or a deep branch is worth training.
-SHALLOW_MIN_ERROR, DEEP_MIN_ERROR = 0.03, 0.07
+SEARCHED_FRACTIONS = (0.15, 0.45, 0.7, 1.0)
 
 
-def depth_for(blocks: int, fraction: float) -> int:
-    """Convert a fraction of the backbone to a number of blocks, at least 1."""
-    return max(1, round(fraction * blocks))
+def default_depth(blocks: int) -> int:
+    """Return all blocks but the first, which only embeds the pixels."""
+    return max(1, blocks - 1)
 
 
 def depth_of(expert: SavedExpert | None) -> int:
@@ -20,24 +17,9 @@ def depth_of(expert: SavedExpert | None) -> int:
     return int(expert.details["depth"]) if expert else 0
 
 
-def depths_to_try(plan: Plan, blocks: int, head_accuracy: float) -> list[int]:
-    """List the depths worth training, in ascending order, given the linear probe's accuracy.
-
-    A deep branch can gain much where a shallow one gains nothing, so the shallow one's result is no
-    guide. Only the probe's error decides.
-    """
-    if plan.depth is not None:
-        return [plan.depth] if plan.depth else []
-    shallow, deep = depth_for(blocks, SHALLOW), max(depth_for(blocks, DEEP), depth_of(plan.parent))
-    min_errors = {deep: DEEP_MIN_ERROR, shallow: SHALLOW_MIN_ERROR}
-    if plan.force_parent:  # always train a branch, at least as deep as the parent's
-        min_errors = {deep: DEEP_MIN_ERROR, max(shallow, depth_of(plan.parent)): -1}
-    return sorted(depth for depth, error in min_errors.items() if 1 - head_accuracy > error)
-
-
 def searched_depths(blocks: int) -> list[int]:
     """List the depths that a hyperparameter search chooses from."""
-    return sorted({depth_for(blocks, fraction) for fraction in (SHALLOW, MEDIUM, DEEP, 1)})
+    return sorted({max(1, round(fraction * blocks)) for fraction in SEARCHED_FRACTIONS})
 
 
 def check_depth(plan: Plan, blocks: int) -> None:

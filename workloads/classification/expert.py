@@ -1,143 +1,136 @@
-"""A classification expert: a linear head on the gate features, and an optional tuned branch."""
+"""A classification expert: a linear head on the frozen features, and an optional branch."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Self
+from dataclasses import dataclass
+from itertools import compress, groupby
+from typing import NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from workloads.base import Encoding, Json, SavedExpert, Weights
 from workloads.batching import batched
+from workloads.class_statistics import ClassStatistics
+from workloads.classification.adapters import Adapter, Segment, load_adapter
 from workloads.classification.backbone import Backbone
-from workloads.classification.frozen import freeze
+from workloads.classification.branches import CopiedBranch
+from workloads.classification.head import fit_head
+from workloads.discriminant import linear_layer
 
-STORED_KEYS = {"logit_weights": "says", "early_exit_threshold": "sure"}
-"""The keys of these buffers in a store, whose format is fixed."""
-
-
-class Branch(nn.Module):
-    """A copy of the backbone's last blocks, with a head of its own."""
-
-    def __init__(self, backbone: Backbone, blocks: nn.Sequential, head: nn.Linear) -> None:
-        super().__init__()
-        self.backbone = backbone
-        self.blocks = blocks
-        self.head = head
-        # Always in evaluation mode: batch statistics from a few images do more harm than good.
-        self.to(backbone.device).eval()
-
-    @classmethod
-    def load(cls, backbone: Backbone, saved: SavedExpert, depth: int | None = None) -> Self:
-        """Load a saved expert's branch. A greater `depth` adds the backbone's blocks below it."""
-        tuned = {
-            name.removeprefix("branch."): tensor
-            for name, tensor in saved.weights.items()
-            if name.startswith("branch.")
-        }
-        blocks = backbone.top(saved.details["depth"] if depth is None else depth)
-        branch = cls(backbone, blocks, _load_head(tuned))
-        branch.load_state_dict(branch.state_dict() | tuned)
-        return branch
-
-    def for_inference(self) -> Self:
-        """Freeze the branch in place. It cannot be trained or saved afterwards."""
-        freeze(self.blocks, self.backbone.device, self.backbone.dtype)
-        return self.requires_grad_(False)
-
-    @property
-    def depth(self) -> int:
-        """The number of blocks."""
-        return len(self.blocks)
-
-    def run_blocks(self, activations: Tensor) -> Tensor:
-        """Run the blocks on [batch, ...] activations from the backbone, at the branch point."""
-        device, dtype = self.backbone.device, self.backbone.dtype
-        precision = next(self.blocks.parameters()).dtype
-        with torch.autocast(device.type, torch.bfloat16, enabled=dtype != precision):
-            last: Tensor = self.blocks(activations.to(device, precision))
-        return last
-
-    def features(self, activations: Tensor) -> Tensor:
-        """Run the blocks, and pool their output into the head's [batch, width] input."""
-        return self.backbone.branch_features(self.run_blocks(activations))
-
-    def forward(self, activations: Tensor) -> Tensor:
-        """Map the activations at the branch point to [batch, classes] logits."""
-        logits: Tensor = self.head(self.features(activations))
-        return logits
+STATISTICS = "statistics."
+"""The prefix of the class statistics in an adapter's features, in a stored file."""
 
 
-class Classifier(nn.Module):
+class Adapted(NamedTuple):
+    """An adapter that is ready for inference, with the head that its statistics give."""
+
+    adapter: Adapter
+    depth: int
+    head: nn.Linear
+
+
+@dataclass(eq=False)
+class Classifier:
     """An early-exit classifier: the branch runs only where the linear head is not confident.
 
     For those inputs, the result is a weighted sum of the head's logits and the branch's.
     """
 
-    logit_weights: Tensor
-    """[2]: the weights of the head's logits and of the branch's."""
-    early_exit_threshold: Tensor
+    backbone: Backbone
+    classes: list[str]
+    head: nn.Linear
+    branch: Adapted | CopiedBranch | None
+    logit_weights: Sequence[float]
+    """Of the head's logits and of the branch's."""
+    early_exit_threshold: float
     """The confidence above which the head answers alone."""
-
-    def __init__(
-        self,
-        classes: list[str],
-        head: nn.Linear,
-        branch: Branch | None = None,
-        logit_weights: Sequence[float] = (1, 0),
-        early_exit_threshold: float = 1,
-    ) -> None:
-        super().__init__()
-        self.classes = classes
-        self.head = head
-        self.branch = branch
-        self.register_buffer("logit_weights", torch.tensor(logit_weights, dtype=torch.float32))
-        self.register_buffer(
-            "early_exit_threshold", torch.tensor(early_exit_threshold, dtype=torch.float32)
-        )
 
     @classmethod
     def load(cls, backbone: Backbone, saved: SavedExpert) -> Self:
         """Load a saved expert for inference."""
-        weights = saved.weights
-        branch = Branch.load(backbone, saved).for_inference() if saved.details["depth"] else None
-        logit_weights = weights[STORED_KEYS["logit_weights"]].tolist()
-        threshold = weights[STORED_KEYS["early_exit_threshold"]].item()
-        return cls(
-            saved.details["classes"],
-            _load_head(weights),
-            branch,
-            logit_weights,
-            threshold,
-        )
+        weights, depth = saved.weights, saved.details["depth"]
+        branch: Adapted | CopiedBranch | None = None
+        if adapter := load_adapter(weights):
+            branch = Adapted(backbone.place(adapter), depth, adapted_head(backbone, weights))
+        elif depth:
+            branch = CopiedBranch.load(backbone, saved).for_inference()
+        blend = weights["says"].tolist(), weights["sure"].item()
+        return cls(backbone, saved.details["classes"], frozen_head(weights), branch, *blend)
 
-    def save(self, **details: object) -> SavedExpert:
-        """Convert to the stored form, with these extra details."""
-        weights = {
-            STORED_KEYS.get(name, name): tensor.cpu() for name, tensor in self.state_dict().items()
-        }
-        depth = self.branch.depth if self.branch else 0
-        return SavedExpert(weights, {"depth": depth, "classes": self.classes, **details})
-
-    @torch.inference_mode()
     def answer(self, encoding: Encoding, rows: Tensor) -> list[Json]:
         """Return the label and its confidence for each of `rows`, [some] indices into the batch."""
-        logits = self.head(encoding.features[rows])
-        if self.branch and (hard := logits.softmax(1).amax(1) <= self.early_exit_threshold).any():
-            inputs = [encoding.state[row][-1 - self.branch.depth] for row in rows[hard].tolist()]
-            branch_logits = torch.cat(
-                [self.branch(torch.stack(batch)) for batch in batched(inputs)]
-            )
-            head_weight, branch_weight = self.logit_weights
-            logits[hard] = head_weight * logits[hard] + branch_weight * branch_logits.cpu()
-        best = logits.softmax(1).max(1)
-        return [
-            {"label": self.classes[index], "confidence": round(confidence, 4)}
-            for index, confidence in zip(best.indices.tolist(), best.values.tolist(), strict=True)
-        ]
+        return answer_pairs(self.backbone, encoding, [(row, self) for row in rows.tolist()])
 
 
-def _load_head(weights: Weights) -> nn.Linear:
-    classes, width = weights["head.weight"].shape
-    head = nn.Linear(width, classes)
-    head.load_state_dict({"weight": weights["head.weight"], "bias": weights["head.bias"]})
-    return head
+def save_classifier(
+    head: nn.Linear, branch: Weights, logit_weights: Sequence[float], early_exit_threshold: float
+) -> Weights:
+    """Return the tensors that `Classifier.load` reads, given those of the branch."""
+    blend = {"says": logit_weights, "sure": early_exit_threshold}  # the format fixes these keys
+    scalars = {key: torch.tensor(value, dtype=torch.float32) for key, value in blend.items()}
+    return head.state_dict(prefix="head.") | branch | scalars
+
+
+def frozen_head(weights: Weights) -> nn.Linear:
+    """Return a saved expert's calibrated head on the frozen features."""
+    return linear_layer(weights["head.weight"], weights["head.bias"])
+
+
+def adapted_head(backbone: Backbone, weights: Weights) -> nn.Linear:
+    """Derive the uncalibrated head on a saved expert's adapted features."""
+    return fit_head(ClassStatistics.load(weights, STATISTICS), backbone.feature_blocks)
+
+
+@torch.inference_mode()
+def answer_pairs(
+    backbone: Backbone, encoding: Encoding, pairs: Sequence[tuple[int, Classifier]]
+) -> list[Json]:
+    """Answer each (row, expert) pair. The rows of all adapters of one depth share their passes."""
+    indices_of = defaultdict(list)
+    for index, (_, expert) in enumerate(pairs):
+        indices_of[expert].append(index)
+    logits: dict[int, Tensor] = {}
+    unsure: dict[int | CopiedBranch, list[int]] = defaultdict(list)
+    for expert, indices in indices_of.items():
+        own = expert.head(encoding.features[[pairs[index][0] for index in indices]])
+        logits.update(zip(indices, own, strict=True))
+        if branch := expert.branch:
+            is_unsure = (own.softmax(1).amax(1) <= expert.early_exit_threshold).tolist()
+            passes = branch.depth if isinstance(branch, Adapted) else branch
+            unsure[passes] += compress(indices, is_unsure)
+
+    for batch in (batch for indices in unsure.values() for batch in batched(indices)):
+        further = _branch_logits(backbone, encoding, [pairs[index] for index in batch])
+        for index, branch_logits in zip(batch, further, strict=True):
+            head_weight, branch_weight = pairs[index][1].logit_weights
+            logits[index] = head_weight * logits[index] + branch_weight * branch_logits
+    return [best_label(expert.classes, logits[index]) for index, (_, expert) in enumerate(pairs)]
+
+
+def best_label(classes: Sequence[str], logits: Tensor) -> Json:
+    """Make one input's answer from its [classes] logits."""
+    confidence, index = logits.softmax(0).max(0)
+    return {"label": classes[int(index)], "confidence": round(confidence.item(), 4)}
+
+
+def lower_activations(encoding: Encoding, rows: Sequence[int], depth: int) -> list[Tensor]:
+    """Return what `Backbone.run` would for these rows and this depth, with no further pass."""
+    states = (encoding.state[row][:-depth] for row in rows)
+    return [torch.stack(layer) for layer in zip(*states, strict=True)]
+
+
+def _branch_logits(
+    backbone: Backbone, encoding: Encoding, pairs: Sequence[tuple[int, Classifier]]
+) -> list[Tensor]:
+    """Run one pass, for rows of one tuned copy or of adapters of one depth, grouped by expert."""
+    rows, first = [row for row, _ in pairs], pairs[0][1].branch
+    assert first
+    if isinstance(first, CopiedBranch):
+        point = [encoding.state[row][-1 - first.depth] for row in rows]
+        return list(first([torch.stack(point)]).cpu())
+    groups = [(cast(Adapted, e.branch), len([*own])) for e, own in groupby(e for _, e in pairs)]
+    segments = [Segment(branch.adapter, count) for branch, count in groups]
+    features = backbone.adapted_features(lower_activations(encoding, rows, first.depth), segments)
+    parts = features.split([count for _, count in groups])
+    return [row for (branch, _), x in zip(groups, parts, strict=True) for row in branch.head(x)]

@@ -21,10 +21,24 @@ def average_pool(activation: Tensor, prefix_tokens: int) -> Tensor:
 
 def centre_pool(activation: Tensor, prefix_tokens: int) -> Tensor:
     """Average over the central half of each side, where an image's subject tends to be."""
-    grid = _grid(activation, prefix_tokens)
-    side = grid.shape[1]
-    middle = slice(side // 4, side - side // 4)
-    return grid[:, middle, middle].mean((1, 2), dtype=torch.float32)
+    return _centre(activation, prefix_tokens).mean((1, 2), dtype=torch.float32)
+
+
+def centre_contrasts(activation: Tensor, prefix_tokens: int) -> list[Tensor]:
+    """Return how the centre's top half differs from its bottom, and its left from its right.
+
+    These keep what an average loses, and what a character or a sign consists of: what is where.
+    Each is at most 1 long.
+    """
+    grid, contrasts = _centre(activation, prefix_tokens), []
+    half = (grid.shape[1] + 1) // 2
+    for view in (grid, grid.transpose(1, 2)):
+        first, second = (
+            F.normalize(standardise(part.mean((1, 2), dtype=torch.float32)), dim=1)
+            for part in (view[:, :half], view[:, -half:])
+        )
+        contrasts.append((first - second) / 2)
+    return contrasts
 
 
 def standardise(features: Tensor) -> Tensor:
@@ -32,10 +46,22 @@ def standardise(features: Tensor) -> Tensor:
     return F.layer_norm(features, features.shape[1:])
 
 
-def concat_normalised(parts: list[Tensor]) -> Tensor:
-    """L2-normalise and concatenate [batch, channels] features, scaled to a mean square of 1."""
-    joined = torch.cat([F.normalize(features, dim=1) for features in parts], 1)
+def normalised(*parts: Tensor) -> list[Tensor]:
+    """Give each row of each of these [batch, channels] features a length of 1."""
+    return [F.normalize(features, dim=1) for features in parts]
+
+
+def concatenate(parts: list[Tensor]) -> Tensor:
+    """Join [batch, channels] features, scaled so that parts of length 1 give a mean square of 1."""
+    joined = torch.cat(parts, 1)
     return joined * math.sqrt(joined.shape[1] / len(parts))
+
+
+def _centre(activation: Tensor, prefix_tokens: int) -> Tensor:
+    grid = _grid(activation, prefix_tokens)
+    side = grid.shape[1]
+    middle = slice(side // 4, side - side // 4)
+    return grid[:, middle, middle]
 
 
 def _grid(activation: Tensor, prefix_tokens: int) -> Tensor:

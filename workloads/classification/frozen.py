@@ -1,9 +1,12 @@
 """Optimises frozen blocks for inference, with fused and prepacked layers on bfloat16 CPUs."""
 
 import torch
+import torch.nn.functional as F
 from timm.layers import Attention, LayerScale, Mlp
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
+
+from workloads.classification.adapters import add_updates, is_adapted, make_adaptable
 
 BATCH_SIZE_HINT = 256
 """A hint of the tokens in a batch. oneDNN picks a weight layout by it, but accepts any number."""
@@ -13,13 +16,13 @@ def freeze(blocks: nn.Sequential, device: torch.device, dtype: torch.dtype) -> n
     """Convert blocks for inference, in place. They can no longer be trained, copied or saved."""
     blocks.requires_grad_(False)
     if device.type == "cpu" and dtype == torch.bfloat16:
-        for block in blocks.modules():
+        for name, block in blocks.named_modules():
             if type(block) is Block:
-                _pack(block)
-    return blocks.to(device, dtype)
+                _pack(block, name)
+    return make_adaptable(blocks.to(device, dtype))
 
 
-def _pack(block: Block) -> None:
+def _pack(block: Block, prefix: str) -> None:
     """Fuse a standard ViT block's linear layers with their GELU or LayerScale."""
     if type(attention := block.attn) is Attention and type(mlp := block.mlp) is Mlp:
         gelu = type(mlp.act) is nn.GELU and mlp.act.approximate == "none"
@@ -34,6 +37,8 @@ def _pack(block: Block) -> None:
         }
         for name, layer in layers.items():
             block.set_submodule(name, layer)
+            if isinstance(layer, _PackedLinear):
+                layer.name = f"{prefix}.{name}"
 
 
 class _PackedLinear(nn.Module):
@@ -42,6 +47,9 @@ class _PackedLinear(nn.Module):
     These are the operators that torch.compile would emit, without its minute of compilation.
     """
 
+    name: str
+    """Its name in an adapter."""
+
     def __init__(self, linear: nn.Module, scale: nn.Module | None = None, gelu: bool = False):
         super().__init__()
         assert isinstance(linear, nn.Linear)
@@ -49,8 +57,16 @@ class _PackedLinear(nn.Module):
         weight = (linear.weight * gain[:, None]).bfloat16()
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, BATCH_SIZE_HINT)
         self._bias = None if linear.bias is None else (linear.bias * gain).bfloat16()
-        self._post_op = ("gelu", (), "none") if gelu else ("none", (), "")
+        self._gain = gain.bfloat16() if isinstance(scale, LayerScale) else None
+        self._gelu = gelu
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, *self._post_op)
+        if not is_adapted(self.name):
+            return self._linear(x, self._gelu)
+        add_updates(self.name, x, y := self._linear(x, gelu=False), gain=self._gain)
+        return F.gelu(y) if self._gelu else y
+
+    def _linear(self, x: Tensor, gelu: bool) -> Tensor:
+        post_op = ("gelu", (), "none") if gelu else ("none", (), "")
+        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, *post_op)
         return y

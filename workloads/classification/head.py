@@ -1,25 +1,23 @@
-"""Linear probes: logistic regression on frozen features, and its validation.
-
-A probe is a complete expert by itself, and also initialises the head of a branch.
-"""
+"""Linear heads from class statistics, and their validation and calibration."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from workloads.class_statistics import ClassStatistics
 from workloads.classification.cache import TaskCache
-from workloads.moments import moments, whitening
+from workloads.discriminant import Discriminant
 from workloads.rows import Rows
 
-PENALTIES = (0.3, 0.03, 0.003, 0.0003)
-"""The L2 penalties to try."""
-RIDGE = 0.5
-"""Directions with more within-class variance than this are scaled down before the fit."""
+STATISTICS_RANK = 128
+ENOUGH_HELD_OUT = 300
+"""Cross-validation holds out no more folds once they have had this many samples."""
 Z_95 = 1.96
-TEMPERATURES = torch.logspace(-1.5, 1, 61)
+TEMPERATURES = torch.logspace(-2, 1, 73)
 
 
 @dataclass(frozen=True)
@@ -51,77 +49,62 @@ class ValidationResult:
         return (self.accuracy + math.exp(-self.log_loss)) / 2
 
 
-@dataclass(frozen=True)
-class Probe:
-    """A fitted linear head, with its L2 penalty and its validation result."""
-
-    head: nn.Linear
-    penalty: float
-    result: ValidationResult
+def fit_head(statistics: ClassStatistics, blocks: Sequence[int] = ()) -> nn.Linear:
+    """Return the uncalibrated linear discriminant of these classes."""
+    return Discriminant(statistics, blocks).head(statistics)
 
 
-class LogisticRegression:
-    """Class-balanced multinomial logistic regression on the samples that a mask selects.
+def statistics_of(features: Rows, cache: TaskCache, mask: Tensor) -> ClassStatistics:
+    """Return the statistics of the images that a mask selects."""
+    return ClassStatistics.of(features, cache.labels, STATISTICS_RANK, mask)
 
-    The features are whitened by their within-class covariance, so the L2 penalty is heaviest along
-    the directions in which samples of one class vary most.
+
+def validate_head(features: Rows, cache: TaskCache, blocks: Sequence[int] = ()) -> ValidationResult:
+    """Fit a head to the training images, and measure it on the validation images."""
+    head = fit_head(statistics_of(features, cache, cache.training), blocks)
+    return validate_logits(_logits(head, features, cache.validation), cache)
+
+
+def calibrated_head(features: Rows, cache: TaskCache) -> nn.Linear:
+    """Fit a head to the training images, and calibrate it on the validation images."""
+    head = fit_head(statistics_of(features, cache, cache.training))
+    scale(head, 1 / validate_logits(_logits(head, features, cache.validation), cache).temperature)
+    return head
+
+
+def cross_validate_head(
+    features: Rows, cache: TaskCache, blocks: Sequence[int]
+) -> ValidationResult:
+    """Measure a head on several folds, which a small task needs for a usable estimate.
+
+    It is only fair on features that were not trained on these images.
     """
-
-    def __init__(self, features: Rows, cache: TaskCache, mask: Tensor) -> None:
-        self._features, self._cache, self._mask = features, cache, mask
-        means, covariance = moments(features, cache.labels, mask)
-        self._centre = means.mean(0)
-        self._whitening = whitening(covariance / RIDGE, 1)
-
-    def fit(self, penalty: float) -> nn.Linear:
-        """Fit by L-BFGS, and return a head that takes the original, unwhitened features."""
-        cache = self._cache
-        linear = nn.Linear(self._features.width, len(cache.classes))
-        nn.init.zeros_(linear.weight)
-        nn.init.zeros_(linear.bias)
-        weights = cache.class_weights(self._mask) / self._mask.sum()
-        optimizer = torch.optim.LBFGS(
-            linear.parameters(), max_iter=60, history_size=10, line_search_fn="strong_wolfe"
-        )
-
-        def loss() -> Tensor:
-            optimizer.zero_grad()
-            total = penalty * linear.weight.square().sum()
-            total.backward()
-            for rows, chunk in self._features.chunks(self._mask):
-                logits = F.linear(chunk, *self._unwhiten(linear))
-                part = F.cross_entropy(logits, cache.labels[rows], weights, reduction="sum")
-                part.backward()
-                total = total.detach() + part.detach()
-            return total
-
-        optimizer.step(loss)
-        linear.weight.data, linear.bias.data = (part.detach() for part in self._unwhiten(linear))
-        return linear
-
-    def _unwhiten(self, head: nn.Linear) -> tuple[Tensor, Tensor]:
-        weight = head.weight @ self._whitening.T
-        return weight, head.bias - weight @ self._centre
-
-
-def probe(features: Rows, cache: TaskCache) -> Probe:
-    """Fit a linear probe for each L2 penalty, and return the one with the least validation loss."""
-    regression, probes = LogisticRegression(features, cache, cache.training), []
-    for penalty in PENALTIES:
-        head = regression.fit(penalty)
-        with torch.no_grad():
-            logits = torch.cat([head(chunk) for _, chunk in features.chunks(cache.validation)])
-        probes.append(Probe(head, penalty, validate_logits(logits, cache)))
-    return min(probes, key=lambda probe: probe.result.log_loss)
+    logits, labels = [], []
+    for fold in cache.folds.unique():
+        statistics = statistics_of(features, cache, cache.trainable & (cache.folds != fold))
+        held_out = (cache.folds == fold) & (statistics.counts > 0)[cache.labels]
+        if held_out.any():
+            scores = _logits(fit_head(statistics, blocks), features, held_out)
+            logits.append(scores.where(statistics.counts > 0, scores.amin(1, keepdim=True)))
+            labels.append(cache.labels[held_out])
+        if sum(map(len, labels)) >= ENOUGH_HELD_OUT:
+            break
+    return _validate(torch.cat(logits), torch.cat(labels))
 
 
 def validate_logits(logits: Tensor, cache: TaskCache) -> ValidationResult:
-    """Calibrate [validation samples, classes] logits, and measure them against the labels.
+    """Calibrate [validation samples, classes] logits, and measure them against the labels."""
+    return _validate(logits, cache.labels[cache.validation])
 
-    Calibration is by temperature scaling (Guo et al., 2017), on a grid.
-    """
-    labels = cache.labels[cache.validation]
-    weights = cache.class_weights(cache.validation)[labels] / len(labels)
+
+def _logits(head: nn.Linear, features: Rows, mask: Tensor) -> Tensor:
+    return torch.cat([head(chunk) for _, chunk in features.chunks(mask)])
+
+
+def _validate(logits: Tensor, labels: Tensor) -> ValidationResult:
+    """Calibrate by temperature scaling (Guo et al., 2017), on a grid."""
+    counts = labels.bincount()
+    weights = 1 / (counts[labels] * counts.count_nonzero())
     # Smoothed targets (Platt, 1999) keep a perfect score on few samples from implying certainty.
     smoothing = 2 / (len(labels) + 2)
     losses = torch.stack(

@@ -3,40 +3,62 @@
 import copy
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.transforms.v2 import RandomResizedCrop
 
-from workloads.base import Plan
 from workloads.batching import BATCH_SIZE
-from workloads.classification.backbone import Backbone
+from workloads.classification.branches import Branch
 from workloads.classification.cache import TaskCache
-from workloads.classification.depths import SHALLOW, depth_for
-from workloads.classification.expert import Branch
 from workloads.classification.head import ValidationResult, validate_logits
 
 BATCH = 16
-EPOCHS = 8
-PATIENCE = 5
-RELATIVE_LR = 0.0023
-"""The learning rate for tuning all blocks, relative to the scale of the backbone's weights."""
-HEAD_RATE_FACTOR = 3
 LABEL_SMOOTHING = 0.1
 DISTILLATION_TEMPERATURE = 2.0
-CROP_AREA = (0.75**2, 1.0)
+CROP_AREA = (0.5, 1.0)
 CROP_ASPECT = (0.86, 1.16)
 
 
-def default_lr(backbone: Backbone, depth: int) -> float:
-    """Return the default peak learning rate for a branch of this depth.
+class Schedule(NamedTuple):
+    """How long and how fast a branch is trained."""
 
-    It is proportional to the backbone's weights: Adam's step size ignores their scale, which
-    differs up to 16-fold between networks. It is higher when fewer blocks are tuned.
-    """
-    return RELATIVE_LR * backbone.weight_scale() * len(backbone) / depth
+    epochs: int
+    lr: float
+    head_lr: float
+    patience: int | None = None
+    """As in TrainingSpec."""
+
+
+class Examples(NamedTuple):
+    """The images to train on. Each field has one element for each."""
+
+    rows: Tensor
+    """Indices into the cache."""
+    turns: Tensor
+    """The number of quarter turns to give the image."""
+    labels: Tensor
+
+    @classmethod
+    def of(cls, cache: TaskCache) -> Self:
+        """Return all of a task's training images, upright."""
+        rows = cache.training.nonzero()[:, 0]
+        return cls(rows, torch.zeros_like(rows), cache.labels[rows])
+
+    def pixels(self, cache: TaskCache, indices: Tensor) -> Tensor:
+        """Read some of the examples, as [batch, side, side, 3] pixels."""
+        images = zip(cache.pixels[self.rows[indices]], self.turns[indices].tolist(), strict=True)
+        return torch.stack([image.rot90(turns) for image, turns in images])
+
+
+class Teacher(NamedTuple):
+    """The frozen parent that LwF distils."""
+
+    branch: Branch
+    weight: float
+    """Of the distillation loss."""
 
 
 def distillation_loss(student: Tensor, teacher: Tensor) -> Tensor:
@@ -58,33 +80,32 @@ def random_crops(images: Tensor, generator: torch.Generator) -> Tensor:
 
 
 class Objective(nn.Module):
-    """Class-weighted cross-entropy, plus LwF's distillation loss if there is a teacher.
+    """Class-balanced cross-entropy, plus LwF's distillation loss if there is a teacher.
 
     For LwF, a copy of the teacher's head is trained on the student's features to match the teacher.
     """
 
-    def __init__(
-        self, branch: Branch, weights: Tensor, teacher: Branch | None, distillation: float
-    ) -> None:
+    def __init__(self, branch: Branch, labels: Tensor, teacher: Teacher | None) -> None:
         super().__init__()
-        self.distillation = distillation
         self.branch = branch.requires_grad_(True)
-        self.class_weights = weights.to(branch.backbone.device)
-        self.old_head = copy.deepcopy(teacher.head).requires_grad_(True) if teacher else None
-        self.run_teacher = teacher.for_inference().forward if teacher else None
+        counts = labels.bincount().to(branch.backbone.device)
+        self._class_weights = len(labels) / (counts * counts.count_nonzero())
+        self._teacher = teacher
+        self.old_head = teacher and copy.deepcopy(teacher.branch.head).requires_grad_(True)
 
-    def forward(self, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
-        """Return the loss terms for a batch of (activations at the branch point, labels)."""
-        activations, labels = batch
-        features = self.branch.features(activations)
+    def forward(self, batch: tuple[list[Tensor], Tensor]) -> dict[str, Tensor]:
+        """Return the loss terms for a batch of (the branch's input, labels)."""
+        lower, labels = batch
+        features = self.branch.features(lower)
         losses = F.cross_entropy(
             self.branch.head(features), labels, reduction="none", label_smoothing=LABEL_SMOOTHING
         )
-        terms = {"task": (losses * self.class_weights[labels]).mean()}
-        if self.old_head and self.run_teacher:
-            terms["distillation"] = self.distillation * distillation_loss(
-                self.old_head(features), self.run_teacher(activations)
-            )
+        terms = {"task": (losses * self._class_weights[labels]).mean()}
+        if self._teacher and self.old_head:
+            with torch.no_grad():
+                targets = self._teacher.branch(lower)
+            loss = distillation_loss(self.old_head(features), targets)
+            terms["distillation"] = self._teacher.weight * loss
         return terms
 
 
@@ -92,51 +113,50 @@ class Tuning:
     """The TrainingSpec that tunes a branch's blocks and head together."""
 
     def __init__(
-        self, branch: Branch, cache: TaskCache, teacher: Branch | None, plan: Plan
+        self,
+        title: str,
+        branch: Branch,
+        cache: TaskCache,
+        examples: Examples,
+        schedule: Schedule,
+        teacher: Teacher | None = None,
     ) -> None:
-        self._branch = branch
-        self._cache = cache
-        self._activations = cache.activations(branch.backbone, branch.depth)
-        self.objective = Objective(
-            branch, cache.class_weights(cache.training), teacher, plan.distillation
+        self._branch, self._cache, self._examples, self._schedule = (
+            branch,
+            cache,
+            examples,
+            schedule,
         )
-        self._lr = plan.lr_scale * default_lr(branch.backbone, branch.depth)
-        blocks = f"{branch.depth} blocks" if branch.depth > 1 else "the last block"
-        self.title = f"{'LwF on' if teacher else 'fine-tuning'} {blocks}"
-        self.epochs = EPOCHS
-        # Stopping in mid-schedule leaves poor weights, so allow it only if the probe is a fallback.
-        self.patience = PATIENCE if plan.is_automatic else EPOCHS
-        self.steps_per_epoch = math.ceil(int(cache.training.sum()) / BATCH)
+        self.objective = Objective(branch, examples.labels, teacher)
+        self.title, self.epochs, self.patience = title, schedule.epochs, schedule.patience
+        self.steps_per_epoch = math.ceil(len(examples.rows) / BATCH)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """Return the blocks, and the heads at a higher learning rate."""
+        """Return the blocks and the heads, each with their own learning rate."""
         heads = [self._branch.head, self.objective.old_head]
         return [
-            {"params": list(self._branch.blocks.parameters()), "lr": self._lr},
+            {"params": list(self._branch.blocks.parameters()), "lr": self._schedule.lr},
             {
                 "params": [p for head in heads if head for p in head.parameters()],
-                "lr": HEAD_RATE_FACTOR * self._lr,
+                "lr": self._schedule.head_lr,
             },
         ]
 
-    def batches(self, epoch: int, rank: int, workers: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield this worker's shard of each batch, as (activations, labels)."""
-        backbone, depth = self._branch.backbone, self._branch.depth
+    def batches(self, epoch: int, rank: int, workers: int) -> Iterator[tuple[list[Tensor], Tensor]]:
+        """Yield this worker's shard of each batch, as (the branch's input, labels)."""
+        backbone, examples = self._branch.backbone, self._examples
         generator = torch.Generator().manual_seed(epoch)
-        rows = self._cache.training.nonzero()[:, 0]
-        shuffled = rows[torch.randperm(len(rows), generator=generator)]
+        shuffled = torch.randperm(len(examples.rows), generator=generator)
         generator = torch.Generator().manual_seed(1000 * rank + epoch) if rank else generator
-        for batch_rows in shuffled.tensor_split(self.steps_per_epoch):
+        for batch in shuffled.tensor_split(self.steps_per_epoch):
             # Workers split each batch, so the global batch size is the same for any number of them.
-            positions = torch.arange(rank, workers * math.ceil(len(batch_rows) / workers), workers)
-            indices = batch_rows[positions % len(batch_rows)]
-            if depth <= depth_for(len(backbone), SHALLOW):
-                # Crops would mean running the frozen blocks again, at several times the cost.
-                activations = self._activations[indices]
-            else:
-                images = random_crops(backbone.normalise(self._cache.pixels[indices]), generator)
-                activations = backbone.run(images, depth)[-1]
-            yield activations, self._cache.labels[indices].to(backbone.device)
+            positions = torch.arange(rank, workers * math.ceil(len(batch) / workers), workers)
+            indices = batch[positions % len(batch)]
+            images = random_crops(
+                backbone.normalise(examples.pixels(self._cache, indices)), generator
+            )
+            labels = examples.labels[indices].to(backbone.device)
+            yield backbone.run(images, self._branch.depth), labels
 
     def validate(self) -> float:
         """Return the branch's validation score."""
@@ -144,7 +164,15 @@ class Tuning:
 
     @torch.no_grad()
     def evaluate(self) -> ValidationResult:
-        """Run the branch on the validation samples, and measure its logits."""
-        batches = self._cache.validation.nonzero()[:, 0].split(BATCH_SIZE)
-        logits = torch.cat([self._branch(self._activations[rows]).cpu() for rows in batches])
-        return validate_logits(logits, self._cache)
+        """Run the branch on the validation samples, and measure its logits for the real classes."""
+        branch, cache, logits = self._branch, self._cache, []
+        for rows in cache.validation.nonzero()[:, 0].split(BATCH_SIZE):
+            lower = branch.backbone.run(branch.backbone.normalise(cache.pixels[rows]), branch.depth)
+            logits.append(branch(lower)[:, : len(cache.classes)].cpu())
+        return validate_logits(torch.cat(logits), cache)
+
+
+def tuning_title(teacher: Teacher | None, depth: int) -> str:
+    """Name the tuning of an expert's own branch."""
+    blocks = f"{depth} blocks" if depth > 1 else "the last block"
+    return f"{'LwF on' if teacher else 'fine-tuning'} {blocks}"

@@ -1,10 +1,9 @@
 """The image classification workload."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from workloads.base import (
     Data,
     Demo,
     Encoding,
+    Expert,
     Foundation,
     GateData,
     Json,
@@ -41,7 +41,9 @@ from workloads.classification.cache import TaskCache, extract
 from workloads.classification.data.sources import read_inputs, read_split
 from workloads.classification.demo import write_demo
 from workloads.classification.depths import check_depth, depth_of, searched_depths
-from workloads.classification.expert import Classifier
+from workloads.classification.expert import Classifier, answer_pairs
+from workloads.classification.family import AdapterFamilies
+from workloads.classification.paper import train_copy
 from workloads.classification.survey import survey, training_samples
 from workloads.classification.training import Training
 from workloads.errors import ExpertGateError
@@ -49,6 +51,7 @@ from workloads.reading.images import decoded_size, to_pixels, to_png
 from workloads.settings import PAPER_GATES, GateSettings
 from workloads.spelling import command, option
 
+KNOWN_QUANTILE = 0.97
 MAX_WINDOW = 256
 WINDOW_PIXELS = 64 * 224**2
 """Bounds a prediction batch, whose activations are all in memory: 170 MB by default."""
@@ -64,6 +67,8 @@ class Classification(Workload):
     def __init__(self, settings: Json, weights: Weights) -> None:
         self.backbone = Backbone(BackboneSettings.model_validate(settings), weights)
         self.window = max(1, min(MAX_WINDOW, WINDOW_PIXELS // self.backbone.settings.image_size**2))
+        self._is_paper = self.backbone.settings.preset == "paper"
+        self.families = None if self._is_paper else AdapterFamilies(self.backbone)
 
     @classmethod
     def found(cls, options: Mapping[str, Any]) -> Foundation:
@@ -71,7 +76,10 @@ class Classification(Workload):
         settings, weights = fetch_backbone(BackboneOptions.parse(options))
         gates = PAPER_GATES
         if settings.preset != "paper":
-            gates = GateSettings(feature_splits=(Backbone(settings, weights).content_width(),))
+            blocks = Backbone(settings, weights).feature_blocks
+            gates = GateSettings(
+                feature_splits=blocks[-1:], feature_blocks=blocks, known_quantile=KNOWN_QUANTILE
+            )
         return Foundation(settings.model_dump(mode="json", exclude_defaults=True), weights, gates)
 
     @staticmethod
@@ -105,16 +113,16 @@ class Classification(Workload):
         check_depth(plan, len(self.backbone))
 
     def train(self, folder: Path, plan: Plan, trainer: Trainer) -> Trained:
-        """Train an expert. The paper preset tunes every block unless the plan gives a depth."""
-        if self.backbone.settings.preset == "paper" and plan.depth is None:
-            plan = replace(plan, depth=len(self.backbone))
+        """Train an adapter or, under the paper preset, a whole copy of the network."""
         self.check(plan)
+        if self._is_paper:
+            return train_copy(self.backbone, TaskCache(folder), plan, trainer)
         return Training(self.backbone, TaskCache(folder), plan, trainer).run()
 
     def choices(self, parent: SavedExpert | None) -> SearchSpace:
         """Return the depths to search, and the least that can inherit from the parent."""
         blocks = len(self.backbone)
-        depths = [blocks] if self.backbone.settings.preset == "paper" else searched_depths(blocks)
+        depths = [blocks] if self._is_paper else searched_depths(blocks)
         return SearchSpace(depths, depth_of(parent) or None)
 
     @staticmethod
@@ -158,6 +166,10 @@ class Classification(Workload):
     def expert(self, saved: SavedExpert) -> Classifier:
         """Load a classifier onto the shared backbone."""
         return Classifier.load(self.backbone, saved)
+
+    def answer_batch(self, encoding: Encoding, pairs: Sequence[tuple[int, Expert]]) -> list[Json]:
+        """Run the rows of different experts through their adapters in shared passes."""
+        return answer_pairs(self.backbone, encoding, cast(Sequence[tuple[int, Classifier]], pairs))
 
     def measure(self, outcome: Outcome) -> dict[str, float]:
         """Score the label as routed, given the true task, and counting a rejection as wrong."""

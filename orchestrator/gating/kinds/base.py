@@ -59,6 +59,10 @@ class GateKind(ABC):
     def fit(self, data: GateData) -> FittedGate:
         """Fit a new task's gate."""
 
+    def load(self, gate: Weights) -> Weights:
+        """Add what is derived from a gate's stored tensors, so that it is worked out only once."""
+        return gate
+
     def pack(self, gate: Weights, coarse: bool = False) -> "GateStack":
         """Prepare one gate for scoring, in tensors that concatenate along their first dimension.
 
@@ -79,9 +83,7 @@ class GateKind(ABC):
         """Novelty detection: [batch] booleans, true where an input is like the gate's own data."""
 
     @abstractmethod
-    def route(
-        self, features: Tensor, scores: Sequence[Score], known: bool, gates: GateLookup
-    ) -> Route:
+    def route(self, features: Tensor, scores: Sequence[Score], gates: GateLookup) -> Route:
         """Make the route of one input, from its [width] features and its top-k scores."""
 
     @abstractmethod
@@ -92,6 +94,15 @@ class GateKind(ABC):
 
         A task that clearly loses nothing may be left out.
         """
+
+    def estimate_confusion(
+        self, old: Mapping[str, OldGate], new: Weights, data: GateData
+    ) -> dict[str, float]:
+        """Estimate the mean probability that routing gives each old task, on the new one's inputs.
+
+        Tasks that are confused form a family. A kind that keeps no class statistics reports none.
+        """
+        return {}
 
 
 @dataclass(eq=False)

@@ -18,8 +18,8 @@ from torch import Tensor
 from orchestrator.gating.kinds.base import FittedGate, GateKind, GateLookup, OldGate
 from orchestrator.gating.routes import Route, Score, softmax
 from workloads.base import VALIDATION_ONLY, GateData, Weights, validation_mask
+from workloads.discriminant import whitening
 from workloads.errors import ExpertGateError
-from workloads.moments import whitening
 
 MAX_SAMPLES = 4096
 SYNTHETIC_SAMPLES = 512
@@ -65,13 +65,11 @@ class GaussianGate(GateKind):
         """Compare each input's Mahalanobis distance with the threshold."""
         return self._distances(gate, features) <= gate["threshold"]
 
-    def route(
-        self, features: Tensor, scores: Sequence[Score], known: bool, gates: GateLookup
-    ) -> Route:
+    def route(self, features: Tensor, scores: Sequence[Score], gates: GateLookup) -> Route:
         """Give each task its posterior probability under a uniform prior."""
         count = int((~features.isnan()).sum())
         posterior = softmax({task: -count * math.log(error) for error, task in scores})
-        return Route(known, posterior, {scores[0].task: 0})
+        return Route(posterior, (scores[0].task,))
 
     def estimate_forgetting(
         self, old: Mapping[str, OldGate], new: Weights, data: GateData

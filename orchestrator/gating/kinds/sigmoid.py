@@ -61,9 +61,7 @@ class SigmoidGate(GateKind):
         """Accept every input: the paper has no novelty detection."""
         return torch.ones(len(features), dtype=torch.bool)
 
-    def route(
-        self, features: Tensor, scores: Sequence[Score], known: bool, gates: GateLookup
-    ) -> Route:
+    def route(self, features: Tensor, scores: Sequence[Score], gates: GateLookup) -> Route:
         """Give the paper's probabilities, p_i = exp(-er_i / t) / Σ_j exp(-er_j / t).
 
         Those are nearly flat even where the route is certain, so the task's confidence comes from
@@ -79,7 +77,7 @@ class SigmoidGate(GateKind):
             ** (max(0, 1 - 2 * gates.overlap(winner, task)) / CALIBRATED_TEMPERATURE)
             for error, task in rivals
         )
-        return Route(known, probabilities, {winner: 0}, task_confidence=1 / (1 + odds))
+        return Route(probabilities, (winner,), task_confidence=1 / (1 + odds))
 
     def estimate_forgetting(
         self, old: Mapping[str, OldGate], new: Weights, data: GateData

@@ -55,7 +55,7 @@ def router(service: Service) -> APIRouter:
     def tasks() -> JSONResponse:
         """The tasks being served, in the order in which they were learned."""
         snapshot = service.watcher.predictor.snapshot
-        described = [task.describe() for task in snapshot.tasks.values()]
+        described = list(map(snapshot.describe, snapshot.tasks))
         return JSONResponse(described, headers={VERSION_HEADER: str(snapshot.version.number)})
 
     return routes

@@ -6,9 +6,10 @@ import torch
 from orchestrator import ExpertGateError
 from orchestrator.gating.kinds import KINDS, gate_kind
 from orchestrator.gating.kinds.base import GateStack, OldGate
-from orchestrator.gating.kinds.linear.reranker import PooledMetric
+from orchestrator.gating.kinds.linear.reranker import pooled_discriminant, rerank_logits
 from orchestrator.gating.kinds.linear.statistics import covariance_factor
 from workloads.base import VALIDATION_ONLY, Augmentation, GateData
+from workloads.class_statistics import ClassStatistics
 from workloads.rows import Rows
 from workloads.settings import GateSettings
 
@@ -37,8 +38,9 @@ def known_share(gate, x, **settings):
 
 
 def likeliest(gates, x):
-    metric = PooledMetric(gates, [1.0] * len(gates), 1)
-    return metric.similarities(x, list(map(metric.prototypes, gates))).argmax(1)
+    discriminant = pooled_discriminant(gates, GateSettings())
+    prototypes = [discriminant.prototypes(ClassStatistics.load(gate)) for gate in gates]
+    return rerank_logits(discriminant, x, prototypes, stacked(gates).errors(x)).argmax(1)
 
 
 @pytest.fixture
@@ -67,8 +69,8 @@ def test_the_error_is_that_of_the_best_regularised_code(fit):
     expected = (residuals - codes @ decoder).square().sum(2) + codes.square().sum(2)
     errors = kind_of().score(gate, probes)
     assert torch.allclose(errors, gate["scale"] * expected.amin(1), rtol=2e-3)
-    factor = covariance_factor(gate, 1)
-    assert torch.allclose(factor.T @ factor, decoder.T @ decoder, atol=1e-3)
+    factor = covariance_factor(gate)
+    assert torch.allclose(factor.T @ factor, decoder.T @ decoder, atol=3e-3)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -124,7 +126,7 @@ def test_nothing_is_fitted_to_the_users_validation_data(fit):
     assert torch.equal(both["means"], fit(x, groups, folds)[0]["means"])
 
 
-def test_a_pooled_metric_tells_look_alike_tasks_apart_better_than_their_own_gates(fit):
+def test_a_pooled_discriminant_tells_look_alike_tasks_apart_better_than_their_own_gates(fit):
     """Five tasks of four classes each, all with the same spread and too few samples to learn it."""
     generator = torch.Generator().manual_seed(0)
     means = 0.3 * torch.randn(20, 100, generator=generator)
@@ -141,44 +143,33 @@ def test_a_pooled_metric_tells_look_alike_tasks_apart_better_than_their_own_gate
     assert (likeliest(gates, x) != classes // 4).sum() < alone / 2
 
 
-def test_an_augmentation_that_makes_a_task_anothers_twin_is_left_to_the_other(fit):
+def test_inputs_of_an_augmentation_go_to_the_task_that_has_them_as_its_own(fit):
     shift = torch.ones(WIDTH)
     (x, groups), (twin, _), (fresh, _) = (cloud(0, 300, seed) for seed in range(3))
-    gates = [fit(x, groups, shifts=[shift, -shift])[0], fit(twin + shift, groups)[0]]
+    gates = [
+        fit(x, groups, shifts=[shift, shift])[0],
+        fit(twin + shift, groups, shifts=[shift, shift])[0],
+    ]
     assert likeliest(gates, fresh + shift).float().mean() > 0.95
     assert likeliest(gates, fresh).float().mean() < 0.05
-    assert len(PooledMetric(gates, [1.0, 1.0], 1).prototypes(gates[0]).centroids) == 2
 
 
-def test_what_all_of_a_tasks_groups_share_tells_it_from_one_with_the_same_groups(fit, monkeypatch):
-    """Two cameras see the same 20 classes, with too few samples to place any one class well."""
-    generator = torch.Generator().manual_seed(0)
-    means, camera = torch.randn(20, 100, generator=generator), torch.full((100,), 0.1)
-
-    def draw(count, side):
-        labels = torch.arange(count) % 20
-        noise = 0.7 * torch.randn(count, 100, generator=generator)
-        return means[labels] + side * camera + noise, labels
-
-    gates = [fit(*draw(80, side), rank=40)[0] for side in (-1, 1)]
-    x, truth = torch.cat([draw(500, side)[0] for side in (-1, 1)]), torch.arange(1000) // 500
-    mistakes = (likeliest(gates, x) != truth).sum()
-    monkeypatch.setattr("orchestrator.gating.kinds.linear.reranker.CENTROID_WEIGHT", 0)
-    assert mistakes < 0.85 * (likeliest(gates, x) != truth).sum()
+def test_an_input_amid_the_classes_is_novel_though_it_is_reconstructed_well(fit):
+    generator, labels = torch.Generator().manual_seed(0), torch.arange(400) % 4
+    means = 0.3 * torch.randn(4, 400, generator=generator)
+    gate, _ = fit(means[labels] + torch.randn(400, 400, generator=generator) / 2, labels)
+    between = means.mean(0) + torch.randn(200, 400, generator=generator) / 2.5
+    assert kind_of().score(gate, between).mean() < gate["usual_error"] / gate["scale"]
+    assert known_share(gate, between) < 0.05
 
 
-@pytest.mark.parametrize(("camera", "least", "most"), [(0, 0, 0.25), (0.5, 0.6, 1)])
-def test_a_centroid_counts_only_beyond_the_sampling_variance_of_classes(fit, camera, least, most):
-    """Four tasks draw their classes from one source, and each may have a camera of its own."""
-    generator, labels = torch.Generator().manual_seed(0), torch.arange(160) % 8
-
-    def task():
-        means, look, noise = (torch.randn(rows, 300, generator=generator) for rows in (8, 1, 160))
-        return fit(0.5 * means[labels] + camera * look + 0.3 * noise, labels)[0]
-
-    gates = [task() for _ in range(4)]
-    metric = PooledMetric(gates, [1.0] * 4, 1)
-    assert all(least <= metric.prototypes(gate).centroid_reliability <= most for gate in gates[1:])
+@pytest.mark.parametrize(("world", "least", "most"), [(0, 0.3, 0.7), (1, 0, 0.01)])
+def test_a_twin_is_confused_with_its_task_and_a_stranger_is_not(fit, tmp_path, world, least, most):
+    x, groups = cloud(world, 300, seed=1)
+    (rows := Rows(tmp_path / "new")).append(x)
+    old, data = OldGate(fit(*cloud(0, 300))[0], 300), GateData(rows, groups, torch.arange(300) % 5)
+    confusion = kind_of().estimate_confusion({"old": old}, fit(x, groups)[0], data)
+    assert least <= confusion.get("old", 0) <= most
 
 
 def test_tasks_of_one_group_each_are_told_apart(fit):

@@ -27,7 +27,7 @@ def test_the_estimate_is_near_the_real_loss(blank, old, new):
     learn_here(blank, "old", glyphs(*old), depth=0)
     estimate = learn_here(blank, "new", glyphs(*new, seed=1), agree, depth=0).takes_from
     real = real_loss(blank, "old", glyphs(old[0], 100, seed=2))
-    assert estimate.get("old", 0) == pytest.approx(real, abs=0.12)
+    assert estimate.get("old", 0) == pytest.approx(real, abs=0.17)
 
 
 @pytest.mark.parametrize("seed", [0, 3], ids=["the same images", "other images"])

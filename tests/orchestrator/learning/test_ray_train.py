@@ -1,6 +1,7 @@
 import errno
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
@@ -90,3 +91,26 @@ def test_two_workers_tune_a_backbone_that_has_unused_layers(cluster, tmp_path):
     )
     [task] = ensemble.learn({"shapes": shapes(12)}, depth=1, workers=2)
     assert (task["depth"], task["losses"]["task"] > 0) == (1, True)
+
+
+@pytest.mark.skipif(os.cpu_count() < 2, reason="two jobs need two CPUs")
+def test_look_alike_tasks_learned_at_once_land_in_one_family_and_are_served(
+    blank, cluster, tmp_path
+):
+    tasks = {"a": "O8E", "b": "QBF"}
+    folders = [write_folders(tmp_path / name, glyphs(own, 8)) for name, own in tasks.items()]
+    options = ["--depth", 1, "--yes", "--json", "--address", cluster, "--store", blank]
+    with ThreadPoolExecutor(2) as pool:
+        learned = pool.map(lambda folder: json_lines(run("learn", folder, *options)), folders)
+        assert {task["family"] for [task] in learned} == {None, 2}
+
+    ensemble, inputs = Ensemble.open(blank, address=cluster), glyphs("OQ8B", 3, seed=1)
+    expected = ensemble.predict(inputs, reject=False)
+    with ensemble.serve(port=0) as url:
+        assert [task["family"] for task in requests.get(f"{url}/tasks", timeout=60).json()] == [
+            2,
+            2,
+        ]
+        for (image, _), record in zip(inputs, expected, strict=True):
+            answer = requests.post(f"{url}/predict?reject=false", encoded(image), timeout=60).json()
+            assert answer["gate"] == pytest.approx(record["gate"], abs=0.05)

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from collections import Counter
 
 import pytest
 
@@ -8,7 +9,7 @@ from orchestrator.progress import Recorder
 from orchestrator.serving.batcher import Batcher, Decoder
 from tests.support import agree, encoded, file_of, glyphs, learn_here, shapes, stripes
 from workloads.classification.backbone import Backbone
-from workloads.classification.expert import Classifier
+from workloads.classification.workload import Classification
 
 TRIANGLE, ZERO = shapes(1)[0][0], glyphs("0", 1)[0][0]
 
@@ -32,12 +33,12 @@ def drive(watcher, experts):
 
 
 def test_waiting_inputs_share_one_pass_and_each_expert_answers_its_share(drive, monkeypatch):
-    passes, shares, run, answer = [], [], Backbone.run, Classifier.answer
+    passes, shares, run, answer = [], [], Backbone.run, Classification.answer_batch
     monkeypatch.setattr(Backbone, "run", lambda self, x: passes.append(len(x)) or run(self, x))
     monkeypatch.setattr(
-        Classifier,
-        "answer",
-        lambda self, e, rows: shares.append(len(rows)) or answer(self, e, rows),
+        Classification,
+        "answer_batch",
+        lambda *given: shares.extend(Counter(e for _, e in given[-1]).values()) or answer(*given),
     )
     images, labels = zip(*shapes(2), *stripes(1), strict=True)
 

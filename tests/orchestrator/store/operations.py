@@ -7,7 +7,7 @@ import sys
 from contextlib import contextmanager
 
 from orchestrator.store.garbage import collect
-from orchestrator.store.records import Task
+from orchestrator.store.records import Family, Task
 from orchestrator.store.store import Store
 from workloads.settings import GateSettings
 
@@ -34,6 +34,17 @@ def replace(store, name, content):
     return store.commit(put_task(store, name, content), old)
 
 
+def join(store, name, *others):
+    """Add a task, in one family with those of the others that exist. Its file lists them."""
+    task, committed = put_task(store, name), None
+    while not committed:
+        latest = store.snapshot()
+        members = (*filter(latest.tasks.__contains__, others), name)
+        family = Family(number=1, file=store.put("".join(members).encode()), members=members)
+        committed = store.commit_after(latest, task, None, family)
+    return committed
+
+
 def gc(store, keep=1):
     return collect(store, keep, lambda _: True)
 
@@ -44,6 +55,8 @@ def held(store, at=None):
     for name, task in store.snapshot(at).tasks.items():
         found[name] = store.get(task.expert).decode()
         assert store.get(task.gate).decode() == f"{found[name]} gate"
+    for family in store.snapshot(at).families.values():
+        assert set(family.members) <= set(store.get(family.file).decode()) & found.keys()
     return found
 
 
@@ -63,6 +76,7 @@ def prepared(root):
 
 OPERATIONS = {
     "learn": lambda root: add(Store(root), "c"),
+    "join": lambda root: join(Store(root), "c", "a"),
     "replace": lambda root: replace(Store(root), "a", "new"),
     "remove": lambda root: Store(root).remove("a"),
     "rollback": lambda root: Store(root).rollback(3),

@@ -27,6 +27,7 @@ from tests.orchestrator.store.operations import (
 BEFORE = {"a": "a", "b": "b"}
 AFTER = {
     "learn": BEFORE | {"c": "c"},
+    "join": BEFORE | {"c": "c"},
     "replace": {"a": "new", "b": "b"},
     "remove": {"b": "b"},
     "rollback": BEFORE | {"x": "x"},
@@ -68,10 +69,10 @@ def test_a_change_that_is_cut_short_is_all_or_nothing(operation, fault, copies):
         assert held(store) == {4: BEFORE, 5: AFTER[operation]}[versions[-1]]
         assert check(store)["faults"] == []
 
-        tasks = add(store, "later").tasks
+        latest = add(store, "later")
         age(root)
         gc(store)
-        assert len(list(root.glob("files/*"))) == 1 + 2 * len(tasks)
+        assert len(list(root.glob("files/*"))) == 1 + 2 * len(latest.tasks) + len(latest.families)
         assert not list(root.rglob("*.draft"))
         if not struck:
             break

@@ -1,4 +1,4 @@
-"""Stores that earlier versions wrote. They are never made again: add one for each new format."""
+"""Stores that earlier versions wrote. They are never made again: add one at each release."""
 
 import json
 import os
@@ -8,14 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image, ImageEnhance
 
 from orchestrator import Ensemble, ExpertGateError
-from orchestrator.store.records import FORMAT
 from orchestrator.store.store import Store
-from tests.support import contents, learn_here, stripes
+from tests.support import agree, contents, learn_here, stripes
 
 KEPT = Path(__file__).with_name("kept")
-FOLDERS = [KEPT / f"format-{number}" for number in range(1, FORMAT + 1)]
+FOLDERS = sorted(KEPT.glob("format-*"))
 each_format = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 SEALED = """
@@ -62,10 +62,32 @@ def test_it_opens_whole_and_gives_its_answers(folder):
 
 
 @each_format
-def test_it_can_learn_more(folder, tmp_path):
+@pytest.mark.parametrize("transfer", ["finetune", "lwf"])
+def test_it_can_learn_more_and_keeps_its_files_and_answers(folder, tmp_path, transfer):
     root = shutil.copytree(folder / "store", tmp_path / "store")
-    assert learn_here(root, "more", stripes(5), parent="warm", depth=1).parent == "warm"
-    assert Ensemble.open(root).check()["faults"] == []
+    before, options = contents(root), {"parent": "warm", "depth": 1, "transfer": transfer}
+    task = learn_here(root, "more", stripes(5), **options)
+    assert (task.parent, task.transfer) == ("warm", transfer)
+    assert before.items() < contents(root).items()
+    ensemble, (*_, answers) = Ensemble.open(root), expected(folder)["answers"].values()
+    assert ensemble.check()["faults"] == []
+    old = [task["name"] for task in expected(folder)["tasks"]]
+    assert_same_answers(ensemble.predict(folder / "inputs", task=old), answers)
+    assert {record["task"] for record in ensemble.predict(stripes(2), reject=False)} == {"more"}
+
+
+@each_format
+def test_its_tasks_can_join_the_family_of_a_new_one(folder, tmp_path):
+    root = shutil.copytree(folder / "store", tmp_path / "store")
+    *_, answers = expected(folder)["answers"].values()
+    own = [(Image.open(folder / "inputs" / a[0]), a[3]) for a in answers if a[2] == "warm"]
+    twins = [(ImageEnhance.Brightness(i).enhance(1 - n / 50), y) for i, y in own for n in range(9)]
+    learn_here(root, "twin", twins, agree)
+    ensemble = Ensemble.open(root)
+    families = {task["name"]: task["family"] for task in ensemble.tasks()}
+    assert families["warm"] == families["twin"] == ensemble.version
+    records = ensemble.predict(own, reject=False)
+    assert [record["label"] for record in records] == [label for _, label in own]
 
 
 def test_a_moved_store_needs_no_network_no_cache_no_pickle_and_no_write(tmp_path):

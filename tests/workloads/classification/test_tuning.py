@@ -5,10 +5,9 @@ from orchestrator import Ensemble
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert, load_workload
 from tests.support import agree, glyphs, learn_here, stripes, write_folders
-from workloads.base import Data, FitResult, Plan, SavedExpert
+from workloads.base import Data, FitResult, Plan
 from workloads.batching import in_process
 from workloads.classification import backbone
-from workloads.classification.depths import depths_to_try
 from workloads.classification.tuning import distillation_loss, random_crops
 
 
@@ -26,13 +25,13 @@ def test_crops_vary_but_never_mirror():
     assert crops[:, 0, 0, 0].std() > 0.3
 
 
-def test_a_child_starts_from_its_parents_blocks(learned_copy):
+def test_a_child_starts_from_its_parents_adapter(learned_copy):
     data = glyphs("23", 6)
     child = learn_here(learned_copy, "child", data, parent="digits", depth=2)
     orphan = learn_here(learned_copy, "orphan", stripes(4), agree, depth=2)
     store = Store(learned_copy)
     parent, child, orphan = (
-        load_expert(store, task).weights["branch.blocks.8.0.conv1.weight"]
+        load_expert(store, task).weights["adapter.8.0.conv1.up"].float()
         for task in (store.snapshot().task("digits"), child, orphan)
     )
     assert 0 < torch.dist(child, parent) < torch.dist(orphan, parent) / 2
@@ -43,34 +42,18 @@ def test_an_easy_task_gets_only_a_head(blank):
     assert (task.transfer, task.details["depth"]) == ("head", 0)
 
 
-@pytest.mark.parametrize(
-    ("accuracy", "parent", "depths"),
-    [(0.99, 9, []), (0.95, 9, [2]), (0.8, 0, [2, 9]), (0.8, 13, [2, 13])],
-)
-def test_the_more_error_a_head_leaves_the_deeper_the_branches_tried(accuracy, parent, depths):
-    plan = Plan(SavedExpert({}, {"depth": parent}))
-    assert depths_to_try(plan, 13, accuracy) == depths
-
-
-@pytest.mark.parametrize(
-    ("accuracy", "parent", "depths"), [(1, 1, [2]), (0.8, 4, [4, 9]), (0.8, 9, [9])]
-)
-def test_a_parent_that_was_asked_for_fits_in_each_depth_tried(accuracy, parent, depths):
-    plan = Plan(SavedExpert({}, {"depth": parent}), force_parent=True)
-    assert depths_to_try(plan, 13, accuracy) == depths
-
-
-def test_a_branch_that_learns_nothing_is_dropped(blank):
-    """A fifth of the labels are wrong, and the trainer wipes each branch's head."""
+def test_an_adapter_that_does_harm_is_dropped(blank, monkeypatch):
+    """A fifth of the labels are wrong, and the trainer fills the adapter with noise."""
+    monkeypatch.setattr("workloads.classification.training.BRANCH_WEIGHTS", [1.0])
     tried = []
 
-    class Wiping:
+    class Scrambling:
         broadcast = staticmethod(lambda choice: choice)
 
         def fit(self, spec):
-            branch = spec.objective.branch
-            tried.append(branch.depth)
-            torch.nn.init.zeros_(branch.head.weight)
+            tried.append(spec.objective.branch.depth)
+            for factor in spec.objective.branch.blocks:
+                torch.nn.init.normal_(factor, 0, 0.5, torch.Generator().manual_seed(0))
             return FitResult(0, {})
 
     pairs = [
@@ -80,8 +63,8 @@ def test_a_branch_that_learns_nothing_is_dropped(blank):
     workload = load_workload(Store(blank))
     (folder := blank.parent / "cache").mkdir()
     workload.cache(Data(pairs), folder, lambda _: None, in_process(workload))
-    trained = workload.train(folder, Plan(), Wiping())
-    assert (tried, trained.transfer) == ([6, 1], "head")
+    trained = workload.train(folder, Plan(), Scrambling())
+    assert (tried, trained.transfer) == ([8], "head")
     assert trained.expert.weights.keys() == {"head.weight", "head.bias", "says", "sure"}
 
 

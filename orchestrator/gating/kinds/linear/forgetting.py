@@ -6,127 +6,64 @@ the residuals of held-out samples of the nearest new class. They are then routed
 route them. docs/method.md has the steps, and docs/results.md the estimate's error.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from orchestrator.gating.kinds.linear.reranker import ERROR_WEIGHT, NEIGHBOURS, PooledMetric
+from orchestrator.gating.kinds.linear.overlap import MAX_SAMPLES_PER_FOLD, Fold, Overlap
 from orchestrator.gating.kinds.linear.statistics import (
     EPSILON,
     apply_metric,
-    class_size,
     covariance_factor,
     distances_to_means,
     sample_variance,
 )
-from workloads.base import VALIDATION_ONLY, GateData, Weights
-from workloads.settings import GateSettings
+from workloads.base import Weights
 
-MAX_ERROR_RATIO = 2.0
-"""An old task is skipped if the new gate's error on its class means is this many times its own."""
 SAME_CLASS_SEPARATION = 1.3
 """Two class means are of one class if they are within this many times their sampling variance."""
 FOREIGN_ERROR_RATIO = 1.5
 """Residuals are out of distribution if the old gate errs on them by this many times its usual."""
 SIZE_POWER = 0.75
 """Two tasks share a class's inputs in the ratio of their numbers of samples, to this power."""
-ENOUGH_RESIDUALS = 400
-"""No more folds are held out once there are this many residuals."""
-MAX_RESIDUALS_PER_FOLD = 1024
 
 
-class _Fold(NamedTuple):
-    """One cross-validation fold of the new task."""
-
-    gate: Weights
-    """The new gate, fitted without this fold."""
-    means: Tensor
-    """[classes, width]: that gate's class means, with NaN for a class that it lacks."""
-    classes: Tensor
-    """[held-out samples] class indices."""
-    residuals: Tensor
-    """[held-out samples, width]: each sample less its class mean."""
-
-
-@dataclass(frozen=True)
-class ForgettingSimulation:
-    """Runs the estimate, given the operations of a linear gate."""
-
-    settings: GateSettings
-    score: Callable[[Weights, Tensor], Tensor]
-    """Gives one gate's [batch] errors."""
-    solve: Callable[[Tensor], Weights]
-    """Fits a gate to the new task's samples that a mask selects."""
-
-    def run(self, old: Mapping[str, Weights], new: Weights, data: GateData) -> dict[str, float]:
-        """Return the share that each old task near the new gate would lose."""
-        sizes = data.groups[data.folds != VALIDATION_ONLY].unique(return_counts=True)[1]
-        estimates = {
-            task: _TaskEstimate(self, gate, new, sizes)
-            for task, gate in old.items()
-            if self.score(new, gate["means"]).min() < MAX_ERROR_RATIO * gate["usual_error"]
-        }
-        for fold in self._folds(new, data) if estimates else ():
-            metric = self._metric([fold.gate, *old.values()])
-            for estimate in estimates.values():
-                estimate.update(fold, metric)
-        return {task: estimate.share() for task, estimate in estimates.items()}
-
-    def _folds(self, new: Weights, data: GateData) -> Iterator[_Fold]:
-        trainable, residuals = data.folds != VALIDATION_ONLY, 0
-        groups = data.groups[trainable].unique()
-        for number in data.folds.unique():
-            kept = trainable & (data.folds != number)
-            gate = self.solve(kept) | {"scale": new["scale"]}
-            means = torch.full_like(new["means"], torch.nan)
-            means[torch.isin(groups, data.groups[kept])] = gate["means"]
-            held_out = (data.folds == number) & torch.isin(data.groups, data.groups[kept])
-            rows = held_out.nonzero()[:, 0]
-            rows = rows[:: 1 + len(rows) // MAX_RESIDUALS_PER_FOLD]
-            classes = torch.searchsorted(groups, data.groups[rows])
-            yield _Fold(gate, means, classes, data.features[rows] - means[classes])
-            if (residuals := residuals + len(rows)) >= ENOUGH_RESIDUALS:
-                return
-
-    def _metric(self, gates: list[Weights]) -> PooledMetric:
-        """Pool the metric around the first gate, as the reranker would."""
-        errors = [float(self.score(gate, gates[0]["means"]).sum()) for gate in gates]
-        nearest = [0, *sorted(range(1, len(gates)), key=errors.__getitem__)][:NEIGHBOURS]
-        pooled = [gates[index] for index in nearest]
-        return PooledMetric(pooled, [errors[index] for index in nearest], self.settings.shrinkage)
+def simulate_forgetting(overlap: Overlap) -> dict[str, float]:
+    """Return the share that each old task near the new gate would lose."""
+    estimates = {task: _TaskEstimate(overlap, gate) for task, gate in overlap.old.items()}
+    for fold in overlap.folds():
+        for estimate in estimates.values():
+            estimate.update(fold)
+    return {task: estimate.share() for task, estimate in estimates.items()}
 
 
 class _TaskEstimate:
     """Accumulates one old task's lost share over the folds, class by class."""
 
-    def __init__(
-        self, simulation: ForgettingSimulation, old: Weights, new: Weights, new_sizes: Tensor
-    ) -> None:
-        self._old, self._score, self._settings = old, simulation.score, simulation.settings
-        gaps, self._nearest = distances_to_means(new, old["means"]).min(1)
-        self._old_size, self._new_sizes = class_size(old), new_sizes[self._nearest]
-        self._variance, self._new_samples = sample_variance(new), new["samples"]
-        noise = self._variance * (1 / self._old_size + 1 / self._new_sizes)
+    def __init__(self, overlap: Overlap, old: Weights) -> None:
+        self._old, self._score, self._route = old, overlap.kind.score, overlap.route
+        gaps, self._nearest = distances_to_means(new := overlap.new, old["means"]).min(1)
+        self._old_sizes, self._new_sizes = old["counts"], new["counts"][self._nearest]
+        self._variance, self._new_samples = sample_variance(new), new["counts"].sum()
+        noise = self._variance * (1 / self._old_sizes + 1 / self._new_sizes)
         self._has_same_mean = gaps < SAME_CLASS_SEPARATION * noise
         self._lost, self._routed, self._errors = torch.zeros(3, len(gaps))
         self._generator = torch.Generator().manual_seed(0)
 
-    def update(self, fold: _Fold, metric: PooledMetric) -> None:
+    def update(self, fold: Fold) -> None:
         """Make synthetic samples from one fold's residuals, and route them."""
         classes, rows = (self._nearest[:, None] == fold.classes).nonzero().T
         order = torch.randperm(len(rows), generator=self._generator)
-        classes, rows = (each[order[: 2 * MAX_RESIDUALS_PER_FOLD]] for each in (classes, rows))
+        classes, rows = (each[order[: 2 * MAX_SAMPLES_PER_FOLD]] for each in (classes, rows))
         if not len(rows):
             return
         means = self._old["means"][classes]
-        gaps = fold.means[fold.classes[rows]] - means
-        residuals = _mirror(fold.residuals[rows], gaps, apply_metric(fold.gate, gaps))
+        new_means = fold.means[fold.classes[rows]]
+        gaps = new_means - means
+        residuals = _mirror(fold.features[rows] - new_means, gaps, apply_metric(fold.gate, gaps))
         errors = self._score(self._old, means + residuals)
         samples = self._corrected_means(fold)[classes] + self._rescale(means, residuals, errors)
-        self._lost.index_add_(0, classes, self._is_lost(samples, fold.gate, metric).float())
+        is_lost = self._route(samples, fold, [self._old]).argmax(1) == 0
+        self._lost.index_add_(0, classes, is_lost.float())
         self._routed.index_add_(0, classes, torch.ones(len(classes)))
         self._errors.index_add_(0, classes, errors)
 
@@ -134,26 +71,26 @@ class _TaskEstimate:
         """Average over classes. For one that both tasks hold, their sizes predict it better."""
         routed = self._routed.clamp(min=1)
         has_same_spread = self._errors / routed < FOREIGN_ERROR_RATIO * self._old["usual_error"]
-        by_size = 1 / (1 + (self._old_size / self._new_sizes) ** SIZE_POWER)
+        by_size = 1 / (1 + (self._old_sizes / self._new_sizes) ** SIZE_POWER)
         is_shared = self._has_same_mean & has_same_spread
         return float(torch.where(is_shared, by_size, self._lost / routed).mean())
 
-    def _corrected_means(self, fold: _Fold) -> Tensor:
+    def _corrected_means(self, fold: Fold) -> Tensor:
         """Move the old means by their expected sampling error, less that of the new means.
 
         A mean of n samples is σ²/n further from everything than the true mean is. Stepping
         σ² (1/n_old - 1/n_new) / gap² of the way to the new mean gives samples that same bias.
         """
         means, new_means = self._old["means"], fold.means[self._nearest]
-        new_sizes = self._new_sizes * fold.gate["samples"] / self._new_samples
+        new_sizes = self._new_sizes * fold.gate["counts"].sum() / self._new_samples
         gaps = distances_to_means(fold.gate, means).amin(1)
-        gaps = gaps.maximum(self._variance * (1 / self._old_size + 1 / new_sizes))
-        steps = self._variance * (1 / self._old_size - 1 / new_sizes) / gaps
+        gaps = gaps.maximum(self._variance * (1 / self._old_sizes + 1 / new_sizes))
+        steps = self._variance * (1 / self._old_sizes - 1 / new_sizes) / gaps
         return means + steps[:, None] * (new_means - means)
 
     def _rescale(self, means: Tensor, residuals: Tensor, errors: Tensor) -> Tensor:
         """Give the old gate its usual error: by scaling, or by mixing in its own Gaussian."""
-        factor = covariance_factor(self._old, self._settings.shrinkage)
+        factor = covariance_factor(self._old)
         draws = torch.randn(len(means), len(factor), generator=self._generator) @ factor
         usual, observed = self._old["usual_error"], errors.mean()
         if observed < FOREIGN_ERROR_RATIO * usual:
@@ -161,14 +98,6 @@ class _TaskEstimate:
         drawn = self._score(self._old, means + draws).mean()
         share = ((usual - drawn) / (observed - drawn).clamp(min=EPSILON)).clamp(0, 1)
         return share.sqrt() * residuals + (1 - share).sqrt() * draws
-
-    def _is_lost(self, samples: Tensor, new: Weights, metric: PooledMetric) -> Tensor:
-        """Route without the experts' confidences, since the new expert is not trained yet."""
-        lead = (self._score(self._old, samples) / self._score(new, samples)).log()
-        prototypes = [metric.prototypes(new), metric.prototypes(self._old)]
-        to_new, to_old = metric.similarities(samples, prototypes).T
-        is_close = lead.abs().exp() <= 1 + self._settings.rerank_margin
-        return torch.where(is_close, ERROR_WEIGHT * lead + to_new - to_old, lead) > 0
 
 
 def _mirror(residuals: Tensor, gaps: Tensor, normals: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ minimises it. The rows of E are the principal directions of the training residua
 sqrt(s / (s + shrinkage)) for its variance s. That is the closed-form optimum of
 |r - D z|² + shrinkage |z|², as in probabilistic PCA, so a gate needs no gradient descent.
 
-docs/store.md lists a gate's tensors.
+A gate is stored as the class statistics that this needs. docs/store.md lists its tensors.
 """
 
 import math
@@ -16,22 +16,26 @@ import torch
 from torch import Tensor
 
 from orchestrator.gating.kinds.base import FittedGate, GateKind, GateLookup, GateStack, OldGate
-from orchestrator.gating.kinds.linear.forgetting import ForgettingSimulation
+from orchestrator.gating.kinds.linear.forgetting import simulate_forgetting
+from orchestrator.gating.kinds.linear.format1 import (
+    Format1Reranker,
+    is_format_1,
+    recover_statistics,
+)
+from orchestrator.gating.kinds.linear.novelty import novelty, signals
+from orchestrator.gating.kinds.linear.overlap import Overlap
 from orchestrator.gating.kinds.linear.reranker import Reranker
-from orchestrator.gating.kinds.linear.statistics import EPSILON, apply_metric
-from orchestrator.gating.routes import Route, Score, softmax
+from orchestrator.gating.kinds.linear.statistics import EPSILON, apply_metric, encoder_of
+from orchestrator.gating.routes import Route, Score, redistribute, softmax
 from workloads.base import VALIDATION_ONLY, GateData, Weights, validation_mask
+from workloads.class_statistics import ClassStatistics
+from workloads.discriminant import Discriminant
 from workloads.hardware import best_dtype
-from workloads.moments import moments
 from workloads.settings import GateSettings
 
 COARSE_RANK = 16
 AUGMENTED_KNOWN_QUANTILE = 0.9
 """The least share of held-out inputs that must pass as known under each augmentation."""
-CONFIDENCE_WEIGHT = 0.04
-"""The weight of an expert's log confidence in reranking, beside the reranker's score."""
-RERANK_SHARPNESS = 2.0
-"""Reranking uses the gates' temperature divided by this."""
 
 
 class LinearGate(GateKind):
@@ -39,22 +43,25 @@ class LinearGate(GateKind):
 
     def __init__(self, settings: GateSettings) -> None:
         super().__init__(settings)
-        self._reranker = Reranker(settings.shrinkage)
+        self._reranker = Reranker(settings)
+        self._format_1_reranker = Format1Reranker(settings.temperature)
 
     def fit(self, data: GateData) -> FittedGate:
         """Solve for the gate, and set its scale and novelty threshold by cross-validation."""
-        trainable = data.folds != VALIDATION_ONLY
-        parts = len(self.settings.feature_splits) + 1
-        held_out_errors, residuals = torch.empty(len(trainable)), torch.empty(len(trainable), parts)
-        augmented = [torch.empty(len(each.rows), parts) for each in data.augmentations]
+        trainable, splits = data.folds != VALIDATION_ONLY, self.settings.feature_splits
+        held_out_errors, held_out = (
+            torch.empty(len(trainable)),
+            torch.empty(len(trainable), len(splits) + 2),
+        )
+        augmented = [torch.empty(len(each.rows), len(splits) + 2) for each in data.augmentations]
         for fold in data.folds.unique():
-            gate = self._solve(data, trainable & (data.folds != fold))
+            gate = self.load(self._solve(data, trainable & (data.folds != fold)))
             for rows, features in data.features.chunks(data.folds == fold):
                 held_out_errors[rows] = self.score(gate, features)
-                residuals[rows] = self._log_residuals(gate, features)
+                held_out[rows] = signals(gate, features, splits)
             for augmentation, own in zip(data.augmentations, augmented, strict=True):
                 unseen = data.folds[augmentation.rows] == fold
-                own[unseen] = self._log_residuals(gate, augmentation.features[unseen])
+                own[unseen] = signals(gate, augmentation.features[unseen], splits)
 
         gate = self._solve(data, trainable)
         training = torch.cat([self.score(gate, x) for _, x in data.features.chunks(trainable)])
@@ -63,14 +70,24 @@ class LinearGate(GateKind):
         # a large task from winning inputs just by being large.
         gate["usual_error"] = (training.mean() + held_out_errors.mean()) / 2
         gate["scale"] = gate["usual_error"] / held_out_errors.mean()
-        # [2, parts]: the mean and the standard deviation of the held-out log residuals.
-        gate["usual_misses"] = torch.stack([residuals.mean(0), residuals.std(0) + EPSILON])
-        limits = [_novelty(gate, own).quantile(AUGMENTED_KNOWN_QUANTILE) for own in augmented]
-        limits.append(_novelty(gate, residuals).quantile(self.settings.known_quantile))
+        gate["usual_misses"] = torch.stack([held_out.mean(0), held_out.std(0) + EPSILON])
+        limits = [novelty(gate, own).quantile(AUGMENTED_KNOWN_QUANTILE) for own in augmented]
+        limits.append(novelty(gate, held_out).quantile(self.settings.known_quantile))
         gate["threshold"] = torch.stack(limits).max()
         return FittedGate(
             gate, float(gate["scale"] * held_out_errors[validation_mask(data.folds)].mean())
         )
+
+    def load(self, gate: Weights) -> Weights:
+        """Derive the encoder and the class projections from the gate's statistics."""
+        if "projections.weight" in gate:
+            return gate
+        if is_format_1(gate):
+            gate = gate | recover_statistics(gate, self.settings.shrinkage)
+        statistics = ClassStatistics.load(gate)
+        projections = Discriminant(statistics, self.settings.feature_blocks).projections(statistics)
+        derived = {"encoder": encoder_of(gate, self.settings.shrinkage)}
+        return gate | derived | projections.state_dict(prefix="projections.")
 
     def pack(self, gate: Weights, coarse: bool = False) -> GateStack:
         """Precompute the terms of `errors`. A coarse gate keeps only its main directions.
@@ -79,7 +96,8 @@ class LinearGate(GateKind):
         M a is linear in a, so it is needed for each mean and each shift, not for each pair.
         """
         dtype = best_dtype(torch.device("cpu")) if coarse else torch.float32
-        encoder = gate["encoder"][-COARSE_RANK:].to(dtype) if coarse else gate["encoder"].half()
+        encoder = encoder_of(gate, self.settings.shrinkage)
+        encoder = encoder[-COARSE_RANK:].to(dtype) if coarse else encoder.half()
         # The task's centre goes with the shifts, so that the means are small enough to round.
         rounded, centre = {"encoder": encoder.float()}, gate["means"].mean(0)
         means, shifts = gate["means"] - centre, gate["shifts"] + centre
@@ -114,63 +132,57 @@ class LinearGate(GateKind):
 
     def is_known(self, gate: Weights, features: Tensor) -> Tensor:
         """Compare each input's novelty score with the threshold from the task's held-out data."""
-        return _novelty(gate, self._log_residuals(gate, features)) <= gate["threshold"]
+        gate = self.load(gate)
+        measured = signals(gate, features, self.settings.feature_splits)
+        return novelty(gate, measured) <= gate["threshold"]
 
-    def route(
-        self, features: Tensor, scores: Sequence[Score], known: bool, gates: GateLookup
-    ) -> Route:
-        """Run the expert of every gate that is nearly as good as the best, and rerank those."""
+    def route(self, features: Tensor, scores: Sequence[Score], gates: GateLookup) -> Route:
+        """Rerank the tasks whose gates are nearly as good as the best."""
         temperature = self.settings.temperature
         probabilities = softmax({task: -math.log(error) / temperature for error, task in scores})
         limit = scores[0].error * (1 + self.settings.rerank_margin)
         close = [score for score in scores if score.error <= limit]
-        sharpness = RERANK_SHARPNESS / temperature
-        reranked = self._reranker.rerank(features, close, gates)
+        tasks = tuple(task for _, task in close)
         reliabilities = {
             winner: {
                 rival: self._reranker.reliability(features, winner, rival, gates)
                 for rival in probabilities
-                if rival != winner and (rival in reranked or gates.overlap(winner, rival))
+                if rival != winner and (rival in tasks or gates.overlap(winner, rival))
             }
-            for winner in reranked
+            for winner in tasks
         }
-        logits = {task: sharpness * score for task, score in reranked.items()}
-        return Route(known, probabilities, logits, sharpness * CONFIDENCE_WEIGHT, reliabilities)
+        if len(close) == 1:
+            return Route(probabilities, tasks, reliabilities)
+        if all(is_format_1(gates.weights(gates.file(task))) for task in tasks):
+            reranker = self._format_1_reranker
+            shares = softmax(reranker.rerank(features, close, gates))
+            probabilities = redistribute(probabilities, shares)
+            return Route(probabilities, tasks, reliabilities, reranker.confidence_weight)
+        shares = softmax(self._reranker.rerank(features, close, gates))
+        winner = max(sorted(shares), key=shares.__getitem__)
+        return Route(redistribute(probabilities, shares), (winner,), reliabilities)
 
     def estimate_forgetting(
         self, old: Mapping[str, OldGate], new: Weights, data: GateData
     ) -> dict[str, float]:
         """Route synthetic samples of each old task between its own gate and the new one."""
-        simulation = ForgettingSimulation(self.settings, self.score, partial(self._solve, data))
-        return simulation.run({task: gate.weights for task, gate in old.items()}, new, data)
+        return simulate_forgetting(self._overlap(old, new, data))
+
+    def estimate_confusion(
+        self, old: Mapping[str, OldGate], new: Weights, data: GateData
+    ) -> dict[str, float]:
+        """Route the new task's held-out samples among its own gate and the old ones."""
+        return self._overlap(old, new, data).confusion()
+
+    def _overlap(self, old: Mapping[str, OldGate], new: Weights, data: GateData) -> Overlap:
+        gates = {task: self.load(gate.weights) for task, gate in old.items()}
+        return Overlap(self, partial(self._solve, data), gates, self.load(new), data)
 
     def _solve(self, data: GateData, mask: Tensor) -> Weights:
-        """Fit the means and the encoder to the samples that a mask selects."""
-        means, covariance = moments(data.features, data.groups, mask)
-        variances, directions = torch.linalg.eigh(covariance)
-        variances = variances[-self.settings.rank :].clamp(min=0)
-        lengths = (variances / (variances + self.settings.shrinkage)).sqrt()
+        """Return the stored tensors of a gate for the samples that a mask selects, unscaled."""
+        statistics = ClassStatistics.of(data.features, data.groups, self.settings.rank, mask)
         shifts = [(each.features - data.features[each.rows]).mean(0) for each in data.augmentations]
-        return {
-            "means": means,
+        return statistics.non_empty().save() | {
             "shifts": torch.stack([torch.zeros(data.features.width), *shifts]),
-            "encoder": (directions[:, -self.settings.rank :] * lengths).T,
-            "samples": mask.sum(),
             "scale": torch.tensor(1.0),
         }
-
-    def _log_residuals(self, gate: Weights, features: Tensor) -> Tensor:
-        """Return [batch, parts]: the log squared reconstruction residual of each feature split."""
-        means = (gate["shifts"][:, None] + gate["means"]).flatten(0, 1)
-        projected = apply_metric(gate, means)
-        nearest = ((means * projected).sum(1) - 2 * features @ projected.T).argmin(1)
-        squares = (apply_metric(gate, features) - projected[nearest]).square()
-        parts = squares.tensor_split(self.settings.feature_splits, 1)
-        return (torch.stack([part.sum(1) for part in parts], 1) + EPSILON).log()
-
-
-def _novelty(gate: Weights, log_residuals: Tensor) -> Tensor:
-    """Sum the parts' z-scores, so that each counts equally however small its share of the error."""
-    mean, deviation = gate["usual_misses"]
-    total: Tensor = ((log_residuals - mean) / deviation).sum(1)
-    return total

@@ -1,7 +1,7 @@
-"""The class statistics that a linear gate holds, and distances in its metric.
+"""The tensors of a linear gate, and distances in its metric.
 
-A gate has class `means` [classes, width] and an `encoder` E [rank, width]. Its metric is
-M = I - EᵀE, so the squared length rᵀMr of a residual r is that residual's reconstruction error.
+A gate is stored as its task's class statistics. Its `encoder` E [rank, width] is derived from them.
+Its metric is M = I - EᵀE, so the squared length rᵀMr of a residual r is its reconstruction error.
 """
 
 from torch import Tensor
@@ -9,6 +9,19 @@ from torch import Tensor
 from workloads.base import FOLDS, Weights
 
 EPSILON = 1e-6
+
+
+def covariance_factor(gate: Weights) -> Tensor:
+    """Return D [rank, width] such that DᵀD is the task's within-class covariance, at that rank."""
+    return gate["factor"].float() / gate["counts"].sum().sqrt()
+
+
+def encoder_of(gate: Weights, shrinkage: float) -> Tensor:
+    """Scale each principal direction by √(s / (s + shrinkage)), where s is its variance."""
+    if "encoder" in gate:
+        return gate["encoder"]
+    factor = covariance_factor(gate)
+    return factor / (factor.square().sum(1, keepdim=True) + shrinkage).sqrt()
 
 
 def apply_metric(gate: Weights, rows: Tensor) -> Tensor:
@@ -25,22 +38,11 @@ def distances_to_means(gate: Weights, rows: Tensor) -> Tensor:
     return (squares - 2 * projected_rows @ means.T).clamp(min=EPSILON)
 
 
-def covariance_factor(gate: Weights, shrinkage: float) -> Tensor:
-    """Recover D [rank, width] such that DᵀD is the task's within-class covariance, at that rank."""
-    encoder = gate["encoder"]
-    return encoder * (shrinkage / (1 - encoder.square().sum(1, keepdim=True))).sqrt()
-
-
-def class_size(gate: Weights) -> float:
-    """Return the mean number of samples in a class. A gate does not keep each class's own."""
-    return float(gate["samples"]) / len(gate["means"])
-
-
 def sample_variance(gate: Weights) -> float:
     """Estimate σ², the squared distance of a sample from its class's true mean.
 
     The held-out error is σ² (1 + 1/n), since it is measured from a mean of n samples. Likewise two
     means of one class, from n and m samples, are σ² (1/n + 1/m) apart by sampling alone.
     """
-    n = class_size(gate) * (FOLDS - 1) / FOLDS
+    n = float(gate["counts"].mean()) * (FOLDS - 1) / FOLDS
     return max(EPSILON, float(gate["usual_error"] / gate["scale"])) / (1 + 1 / n)

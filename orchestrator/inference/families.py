@@ -1,0 +1,51 @@
+"""Settles the routes that are close between members of one family, by its shared model."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from orchestrator.gating.routes import Candidates, Route
+from orchestrator.store.records import Family, Snapshot
+from workloads.base import Encoding, FamilyExpert, Json
+
+MIN_DOUBT = 0.03
+"""A route is contested if the winner's relatives have this much of the probability."""
+
+
+class Settled(NamedTuple):
+    """A route whose one contender is the member that its family chose, with that task's answer."""
+
+    route: Route
+    answer: Json
+
+
+def contested_rows(snapshot: Snapshot, routes: Mapping[int, Route]) -> dict[Family, list[int]]:
+    """Find the rows that each family must settle."""
+    contested = defaultdict(list)
+    for row, route in routes.items():
+        winner, *undecided = route.contenders
+        if not undecided and (family := snapshot.family_of.get(winner)):
+            relatives = (task for task in route.probabilities if task in family.members)
+            if sum(route.probabilities[task] for task in relatives if task != winner) >= MIN_DOUBT:
+                contested[family].append(row)
+    return contested
+
+
+def settle(
+    family: Family,
+    model: FamilyExpert,
+    encoding: Encoding,
+    routes: Mapping[int, Route],
+    candidates: Sequence[Candidates],
+) -> dict[int, Settled]:
+    """Let all of the members that a row may go to compete for it, however their gates ranked."""
+    members = set(family.members)
+    allowed = [members.intersection(candidates[row]) or members for row in routes]
+    replies = model.answer(encoding, torch.tensor(list(routes)), allowed)
+    settled = {}
+    for (row, route), reply in zip(routes.items(), replies, strict=True):
+        route = route.settle(members, {task: each.odds for task, each in reply.items()})
+        settled[row] = Settled(route, reply[route.contenders[0]].answer)
+    return settled

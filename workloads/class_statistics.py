@@ -1,0 +1,129 @@
+"""Class statistics: all that is kept of a task's samples, in one space of features.
+
+Gates, heads, reranking, novelty and families are all derived from them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from workloads.base import Weights
+from workloads.rows import Rows
+
+
+@dataclass(frozen=True)
+class ClassStatistics:
+    """A count and a mean for each class, and one low-rank within-class scatter matrix.
+
+    `a + b` is the statistics of both sets of samples, and `a - b` those of a's samples without b's.
+    Both need the same classes in the same order, and are exact but for the truncation to a's rank.
+    """
+
+    counts: Tensor
+    """[classes]. A class may have no samples."""
+    means: Tensor
+    """[classes, width]"""
+    factor: Tensor
+    """[rank, width]: orthogonal rows F, shortest first, such that FᵀF approximates the scatter."""
+    squares: Tensor
+    """[width]: the diagonal of the scatter, which is not truncated."""
+
+    @classmethod
+    def of(
+        cls, features: Rows | Tensor, labels: Tensor, rank: int, mask: Tensor | None = None
+    ) -> Self:
+        """Compute the statistics of [samples, width] features, or of those that a mask selects.
+
+        There is a class for each number up to the highest of the [samples] labels.
+        """
+        rows = torch.arange(len(labels)) if mask is None else mask.nonzero()[:, 0]
+        width = features[rows[:1]].shape[1]
+        counts = labels[rows].bincount(minlength=int(labels.max()) + 1).float()
+        chunks, means = rows.split(width), torch.zeros(len(counts), width)
+        for chunk in chunks:
+            means.index_add_(0, labels[chunk], features[chunk] / counts[labels[chunk], None])
+        residuals = (features[chunk] - means[labels[chunk]] for chunk in chunks)
+        if len(chunks) == 1:  # with fewer samples than features, the scatter is never formed
+            [few] = residuals
+            return cls(
+                counts, means, _factorise(few, torch.ones(len(few)), rank), few.square().sum(0)
+            )
+        scatter = torch.zeros(width, width)
+        for part in residuals:
+            scatter.addmm_(part.T, part)
+        return cls(counts, means, _principal_rows(scatter, rank), scatter.diagonal().clone())
+
+    @classmethod
+    def pool(cls, parts: Sequence[Self], rank: int) -> Self:
+        """Join the statistics of several tasks: all their classes, and the sum of the scatters."""
+        rows = torch.cat([part.factor for part in parts])
+        return cls(
+            torch.cat([part.counts for part in parts]),
+            torch.cat([part.means for part in parts]),
+            _factorise(rows, torch.ones(len(rows)), rank),
+            torch.stack([part.squares for part in parts]).sum(0),
+        )
+
+    def __add__(self, other: Self) -> Self:
+        return self._combine(other, 1)
+
+    def __sub__(self, other: Self) -> Self:
+        return self._combine(other, -1)
+
+    @property
+    def samples(self) -> float:
+        """The number of samples in all classes."""
+        return float(self.counts.sum())
+
+    def non_empty(self) -> Self:
+        """Leave out the classes that have no samples."""
+        return replace(self, counts=self.counts[self.counts > 0], means=self.means[self.counts > 0])
+
+    def leading(self, width: int) -> Self:
+        """Keep only the first `width` features. The factor's rows are then no longer orthogonal."""
+        return type(self)(
+            self.counts, *(x[..., :width] for x in (self.means, self.factor, self.squares))
+        )
+
+    def save(self, prefix: str = "") -> Weights:
+        """Return the tensors to store. The factor, which is most of the size, is in float16."""
+        tensors = vars(self) | {"factor": self.factor.half()}
+        return {prefix + name: tensor for name, tensor in tensors.items()}
+
+    @classmethod
+    def load(cls, weights: Weights, prefix: str = "") -> Self:
+        """Read the tensors of `save`."""
+        return cls(*(weights[prefix + field.name].float() for field in fields(cls)))
+
+    def _combine(self, other: Self, sign: int) -> Self:
+        """Apply the pairwise update of Chan, Golub and LeVeque (1979) to every class."""
+        added = sign * other.counts
+        counts, gaps = self.counts + added, other.means - self.means
+        shares = torch.where(counts > 0, added / counts, 0)
+        gap_weights = self.counts * shares
+        rows = torch.cat([self.factor, other.factor, gaps])
+        signs = torch.tensor([1.0] * len(self.factor) + [sign] * len(other.factor))
+        return type(self)(
+            counts,
+            (self.means + shares[:, None] * gaps) * (counts > 0)[:, None],
+            _factorise(rows, torch.cat([signs, gap_weights]), len(self.factor)),
+            (self.squares + sign * other.squares + gap_weights @ gaps.square()).clamp(min=0),
+        )
+
+
+def _factorise(rows: Tensor, weights: Tensor, rank: int) -> Tensor:
+    """Return the principal rows of Σ w rrᵀ over the rows r, working in the space that they span."""
+    basis, coordinates = torch.linalg.qr(rows.T)
+    factor = _principal_rows((coordinates * weights) @ coordinates.T, rank) @ basis.T
+    return F.pad(factor, (0, 0, min(rank, rows.shape[1]) - len(factor), 0))
+
+
+def _principal_rows(scatter: Tensor, rank: int) -> Tensor:
+    """Return the leading eigenvectors as rows, each times the root of its eigenvalue."""
+    values, vectors = torch.linalg.eigh(scatter.double())
+    rows: Tensor = (vectors * values.clamp(min=0).sqrt()).T[-rank:].float()
+    return rows

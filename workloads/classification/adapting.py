@@ -1,0 +1,118 @@
+"""Sets up the gradient descent of an adapter: an expert's own, or its family's."""
+
+import torch
+from torch import Tensor, nn
+
+from workloads.base import SavedExpert
+from workloads.batching import BATCH_SIZE
+from workloads.class_statistics import ClassStatistics
+from workloads.classification.adapters import Adapter, approximate, load_adapter
+from workloads.classification.backbone import Backbone
+from workloads.classification.branches import AdapterBranch, CopiedBranch
+from workloads.classification.cache import TaskCache, features_under
+from workloads.classification.depths import default_depth, depth_of
+from workloads.classification.expert import adapted_head, frozen_head
+from workloads.classification.head import STATISTICS_RANK, fit_head, scale, statistics_of
+from workloads.classification.tuning import Examples, Schedule, Teacher, Tuning, tuning_title
+from workloads.discriminant import linear_layer
+
+EXPERT_SCHEDULE = Schedule(epochs=10, lr=2e-3, head_lr=1e-3)
+FAMILY_SCHEDULE = Schedule(epochs=3, lr=8e-4, head_lr=1e-3)
+"""Gentler, since an adapter that fits one task closely serves the classes of others badly."""
+FAMILY_EXAMPLES = (320, 640)
+"""The fewest and the most examples that a task tunes its family's adapter on."""
+HEAD_MARGIN = 6.0
+"""A class mean's logit at the start of training."""
+
+
+class _TopHead(nn.Module):
+    """A head that reads only the features of the backbone's top, so that every block is trained."""
+
+    centre: Tensor
+
+    def __init__(self, backbone: Backbone, statistics: ClassStatistics) -> None:
+        super().__init__()
+        width, head = (
+            backbone.feature_blocks[1],
+            fit_head(statistics.leading(backbone.feature_blocks[1])),
+        )
+        # Adam would otherwise move all the logits at once, along the features' large mean.
+        self.register_buffer("centre", statistics.non_empty().means.mean(0)[:width])
+        self.linear = linear_layer(HEAD_MARGIN * head.weight, torch.zeros(len(head.weight)))
+
+    def forward(self, features: Tensor) -> Tensor:
+        logits: Tensor = self.linear(features[:, : len(self.centre)] - self.centre)
+        return logits
+
+
+def adapter_of(backbone: Backbone, expert: SavedExpert) -> Adapter:
+    """Return an expert's adapter or, for format 1's tuned copy, the adapter nearest to it."""
+    if (adapter := load_adapter(expert.weights)) or not depth_of(expert):
+        return adapter
+    nearest = approximate(
+        CopiedBranch.load(backbone, expert).blocks, backbone.top(depth_of(expert))
+    )
+    return {name: factor.contiguous() for name, factor in nearest.items()}
+
+
+def expert_tuning(
+    backbone: Backbone,
+    cache: TaskCache,
+    depth: int,
+    start: Adapter,
+    schedule: Schedule,
+    teacher: Teacher | None = None,
+) -> tuple[AdapterBranch, Tuning]:
+    """Prepare to tune a task's own adapter. `start` is its parent's, or else empty."""
+    statistics = statistics_of(cache.adapted_features(backbone, start), cache, cache.training)
+    branch = AdapterBranch(backbone, depth, start, _TopHead(backbone, statistics))
+    title = tuning_title(teacher, depth)
+    return branch, Tuning(title, branch, cache, Examples.of(cache), schedule, teacher)
+
+
+def teacher_branch(backbone: Backbone, parent: SavedExpert, depth: int) -> AdapterBranch:
+    """Return the parent as LwF distils it. Format 1 has no head on adapted features."""
+    head = frozen_head(parent.weights)
+    if load_adapter(parent.weights):
+        scale(head := adapted_head(backbone, parent.weights), HEAD_MARGIN)
+    return AdapterBranch(backbone, depth, adapter_of(backbone, parent), head)
+
+
+def family_tuning(
+    backbone: Backbone, cache: TaskCache, start: Adapter
+) -> tuple[AdapterBranch, Tuning]:
+    """Prepare to tune a family's adapter on a new member's images."""
+    examples, placed = _family_examples(cache), backbone.place(start)
+    batches = torch.arange(len(examples.rows)).split(BATCH_SIZE)
+    features = torch.cat(
+        [features_under(backbone, placed, examples.pixels(cache, b)) for b in batches]
+    )
+    head = _TopHead(backbone, ClassStatistics.of(features, examples.labels, STATISTICS_RANK))
+    branch = AdapterBranch(backbone, default_depth(len(backbone)), start, head)
+    return branch, Tuning("tuning its family's adapter", branch, cache, examples, FAMILY_SCHEDULE)
+
+
+def _family_examples(cache: TaskCache) -> Examples:
+    """Draw a bounded number of training images, evenly from the classes.
+
+    Too few are topped up with turned copies, each turn of each class being a class of its own
+    (Lee et al., 2020). On a few easy classes alone, an adapter learns nothing that others can use.
+    """
+    (fewest, most), (rows, _, labels) = FAMILY_EXAMPLES, Examples.of(cache)
+    shuffled = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
+    rows, labels = rows[shuffled], labels[shuffled]
+    places = torch.empty_like(rows)  # each image's place among those of its class
+    for label in labels.unique():
+        places[labels == label] = torch.arange(int((labels == label).sum()))
+    order = places.argsort(stable=True)[: max(most, len(cache.classes))]
+    rows, labels, places = rows[order], labels[order], places[order]
+
+    copies = torch.arange(min(3 * len(rows), max(0, fewest - len(rows))))
+    originals = copies % len(rows)
+    turns = 1 + (places[originals] + copies // len(rows)) % 3
+    turned_labels = labels[originals] + len(cache.classes) * turns
+    return Examples(
+        torch.cat([rows, rows[originals]]),
+        torch.cat([torch.zeros_like(rows), turns]),
+        torch.cat([labels, turned_labels]).unique(return_inverse=True)[1],
+    )

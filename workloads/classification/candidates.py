@@ -1,0 +1,67 @@
+"""The models that an expert is chosen from, and the saved form of the one that is kept."""
+
+from dataclasses import dataclass, field
+
+from workloads.base import SavedExpert, Trained, Weights
+from workloads.classification.backbone import Backbone
+from workloads.classification.cache import TaskCache
+from workloads.classification.expert import save_classifier
+from workloads.classification.head import (
+    ValidationResult,
+    cross_validate_head,
+    fit_head,
+    scale,
+    statistics_of,
+    validate_head,
+)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The head on the frozen features, alone or blended with a branch."""
+
+    result: ValidationResult
+    transfer: str = "head"
+    depth: int = 0
+    branch: Weights = field(default_factory=dict)
+    """The branch's tensors, as they are stored."""
+    logit_weights: tuple[float, float] = (1, 0)
+    """Of the calibrated head's logits and of the branch's."""
+    early_exit_threshold: float = 1
+    inherited: bool = False
+    losses: dict[str, float] = field(default_factory=dict)
+
+
+class FrozenHead:
+    """The head on the frozen features, which every expert has. It needs no gradient descent."""
+
+    def __init__(self, backbone: Backbone, cache: TaskCache) -> None:
+        self._cache, self._blocks = cache, backbone.feature_blocks
+        self.result = validate_head(cache.gate_features, cache, self._blocks)
+        self.cross_validated = cross_validate_head(cache.gate_features, cache, self._blocks)
+        self.logits = (
+            self.result.logits * self.result.temperature / self.cross_validated.temperature
+        )
+        """On the validation images, calibrated as the saved head is."""
+
+    def finish(self, best: Candidate, explanation: list[str]) -> Trained:
+        """Fit the head to all the images, now that selection is over, and build the expert."""
+        cache, result = self._cache, best.result
+        head = fit_head(statistics_of(cache.gate_features, cache, cache.trainable), self._blocks)
+        scale(head, 1 / self.cross_validated.temperature)
+        details = {
+            "depth": best.depth,
+            "classes": cache.classes,
+            "samples": len(cache.labels),
+            "validation_accuracy": result.accuracy,
+            "validation_interval": list(result.interval),
+            "validation_samples": int(cache.validation.sum()),
+        }
+        weights = save_classifier(head, best.branch, best.logit_weights, best.early_exit_threshold)
+        opening = (
+            f"On {details['validation_samples']} held-out images, a head on the frozen backbone "
+            f"scores {self.result}"
+        )
+        reason = ". ".join([opening, *explanation]) + "."
+        expert = SavedExpert(weights, details)
+        return Trained(expert, best.inherited, best.transfer, reason, result.score, best.losses)
