@@ -87,9 +87,14 @@ def accuracy(
 
 
 @app.command()
-def throughput(data: Data, store: Learned = None, as_json: AsJson = False) -> None:
+def throughput(
+    data: Data,
+    store: Learned = None,
+    cifar: Annotated[bool, Option("--cifar", help="Use CIFAR-100 as ten tasks.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Bulk `predict`, beside the bare backbone and Avalanche's ExpertGate."""
-    _print(_timed(bulk.throughput, data, store), as_json)
+    _print(_timed(bulk.throughput, data, store, cifar), as_json)
 
 
 @app.command()
@@ -140,9 +145,11 @@ def volume(data: Data, as_json: AsJson = False) -> None:
     _print(tables, as_json)
 
 
-def _timed(measure: Callable[[Bench], Tables], data: Path, store: Path | None) -> Tables:
+def _timed(
+    measure: Callable[[Bench], Tables], data: Path, store: Path | None, cifar: bool = False
+) -> Tables:
     with tempfile.TemporaryDirectory() as scratch, ProgressDisplay() as status:
-        return measure(Bench.prepare(data, store or Path(scratch, "store"), status))
+        return measure(Bench.prepare(data, store or Path(scratch, "store"), status, cifar))
 
 
 def _print(tables: Tables, as_json: bool) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import nn
 
-from benchmarks.accuracy.streams import IMAGE_SIZE, image_tasks
+from benchmarks.accuracy.streams import IMAGE_SIZE, cifar, image_tasks
 from orchestrator import Ensemble
 from orchestrator.progress import Progress
 from orchestrator.store.store import Store
@@ -41,8 +41,8 @@ class Bench:
     progress: Progress
 
     @classmethod
-    def prepare(cls, data: Path, store: Path, progress: Progress) -> Self:
-        stream = image_tasks(data)
+    def prepare(cls, data: Path, store: Path, progress: Progress, look_alike: bool = False) -> Self:
+        stream = cifar(data).split(10) if look_alike else image_tasks(data)
         if not Store.exists(store):
             ensemble = Ensemble.create(store, image_size=IMAGE_SIZE, progress=progress)
             ensemble.learn({name: task.train for name, task in stream.items()})

@@ -16,12 +16,15 @@ Labelled = tuple[Image.Image, str]
 
 
 def write_demo(folder: Path) -> Demo:
-    """Write three tasks. `display` follows `handwritten`, so that it can transfer from it."""
+    """Write three tasks. `display` follows `handwritten`, so that it can transfer from it.
+
+    Its letters look like digits, so that it needs an adapter.
+    """
     rng = random.Random(0)
     tasks = {
         "shapes": _draw(draw_shape, SHAPES, rng),
         "handwritten": _handwritten_digits(rng),
-        "display": _draw(draw_glyph, "0123456789", rng),
+        "display": _draw(draw_glyph, "0123456789BOS", rng),
     }
     for name, images in tasks.items():
         for number, (image, label) in enumerate(images):

@@ -1,7 +1,6 @@
 """Optimises frozen blocks for inference, with fused and prepacked layers on bfloat16 CPUs."""
 
 import torch
-import torch.nn.functional as F
 from timm.layers import Attention, LayerScale, Mlp
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
@@ -64,7 +63,7 @@ class _PackedLinear(nn.Module):
         if not is_adapted(self.name):
             return self._linear(x, self._gelu)
         add_updates(self.name, x, y := self._linear(x, gelu=False), gain=self._gain)
-        return F.gelu(y) if self._gelu else y
+        return torch.ops.aten.gelu_(y) if self._gelu else y
 
     def _linear(self, x: Tensor, gelu: bool) -> Tensor:
         post_op = ("gelu", (), "none") if gelu else ("none", (), "")

@@ -3,11 +3,9 @@ import torch
 
 from orchestrator import Ensemble
 from orchestrator.store.store import Store
-from orchestrator.store.tensors import load_expert, load_workload
+from orchestrator.store.tensors import load_expert
 from tests.support import agree, glyphs, learn_here, stripes, write_folders
-from workloads.base import Data, FitResult, Plan
-from workloads.batching import in_process
-from workloads.classification import backbone
+from workloads.classification import backbone, cache
 from workloads.classification.tuning import distillation_loss, random_crops
 
 
@@ -43,29 +41,23 @@ def test_an_easy_task_gets_only_a_head(blank):
 
 
 def test_an_adapter_that_does_harm_is_dropped(blank, monkeypatch):
-    """A fifth of the labels are wrong, and the trainer fills the adapter with noise."""
+    """A fifth of the labels are wrong, and the adapter's features are replaced by noise."""
     monkeypatch.setattr("workloads.classification.training.BRANCH_WEIGHTS", [1.0])
-    tried = []
-
-    class Scrambling:
-        broadcast = staticmethod(lambda choice: choice)
-
-        def fit(self, spec):
-            tried.append(spec.objective.branch.depth)
-            for factor in spec.objective.branch.blocks:
-                torch.nn.init.normal_(factor, 0, 0.5, torch.Generator().manual_seed(0))
-            return FitResult(0, {})
-
+    generator, real = torch.Generator().manual_seed(0), cache.features_under
+    monkeypatch.setattr(cache, "features_under", lambda *a: real(*a).normal_(generator=generator))
     pairs = [
         (image, label if n % 5 else "10"[int(label)])
         for n, (image, label) in enumerate(glyphs("01", 60))
     ]
-    workload = load_workload(Store(blank))
-    (folder := blank.parent / "cache").mkdir()
-    workload.cache(Data(pairs), folder, lambda _: None, in_process(workload))
-    trained = workload.train(folder, Plan(), Scrambling())
-    assert (tried, trained.transfer) == ([8], "head")
-    assert trained.expert.weights.keys() == {"head.weight", "head.bias", "says", "sure"}
+    task = learn_here(blank, "noisy", pairs)
+    assert (task.transfer, task.details["depth"]) == ("head", 0)
+    assert "validates worse" in task.reason
+    assert load_expert(Store(blank), task).weights.keys() == {
+        "head.weight",
+        "head.bias",
+        "says",
+        "sure",
+    }
 
 
 def test_a_saved_expert_is_the_blend_that_was_validated(blank, tmp_path):

@@ -72,7 +72,7 @@ class _Reliabilities:
     def __init__(self, winner: Weights, rival: Weights) -> None:
         gaps, nearest = distances_to_means(winner, rival["means"]).min(0)
         noise = sample_variance(winner) * (1 / winner["counts"] + 1 / rival["counts"][nearest])
-        self._of_classes = (1 - noise / gaps).clamp(min=MIN_RELIABILITY).tolist()
+        self._of_classes = (2 - 2 * noise / gaps).clamp(MIN_RELIABILITY, 1).tolist()
         self._projected = apply_metric(winner, winner["means"])
         self._squares = (winner["means"] * self._projected).sum(1)
 
@@ -106,9 +106,9 @@ class Reranker:
     def reliability(self, features: Tensor, winner: str, rival: str, gates: GateLookup) -> float:
         """Say how much of the winner's lead on this input is signal, from 0 to 1.
 
-        It is the James-Stein factor 1 - 1/s, where s is the squared distance between the input's
-        nearest class mean and the rival's nearest, over what sampling alone would give. If both
-        tasks hold that class, s is about 1 and the lead is only noise.
+        Let s be the squared distance between the input's nearest class mean and the rival's
+        nearest, over what sampling alone would give. If both tasks hold that class, s is about 1
+        and the lead is only noise. The result is 2 (1 - 1/s), so from s = 2 all of it is signal.
         """
         return self._reliabilities_of(gates.file(winner), gates.file(rival), gates).at(features)
 
