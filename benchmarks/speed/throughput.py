@@ -1,6 +1,7 @@
 """Bulk `predict`, in turn with the bare backbone and Avalanche's ExpertGate."""
 
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from statistics import median
 from typing import Any
 from unittest import mock
@@ -24,7 +25,7 @@ AVALANCHE_IMAGES = 8
 def throughput(bench: Bench) -> Tables:
     ensemble = Ensemble.open(bench.store)
     images = [case.image for case in bench.cases]
-    turns = batched(images, IMAGES)
+    turns = batched(cycle(images), IMAGES)
     peer = _avalanche([len(task["classes"]) for task in ensemble.tasks()])
     ensemble.predict(images[-2 * IMAGES :])  # loads the experts, and the reranker's caches
     peer(images[:1])

@@ -35,7 +35,7 @@ MIN_ERROR_IN_FAMILY = 0.07
 BRANCH_WEIGHTS = (0.25, 0.5, 0.75, 1.0)
 """The weights to try for the adapter's logits. The head's weight is 1 minus that."""
 USUAL_BRANCH_WEIGHT = 0.75
-EARLY_EXIT_THRESHOLD = 0.9
+EARLY_EXIT_THRESHOLD = 0.8
 """Above this confidence the adapter seldom corrects the head, so it is not run."""
 
 
