@@ -32,12 +32,10 @@ class _TopHead(nn.Module):
 
     def __init__(self, backbone: Backbone, statistics: ClassStatistics) -> None:
         super().__init__()
-        width, head = (
-            backbone.feature_blocks[1],
-            fit_head(statistics.leading(backbone.feature_blocks[1])),
-        )
+        top = statistics.leading(backbone.feature_blocks[1])
+        head = fit_head(top)
         # Adam would otherwise move all the logits at once, along the features' large mean.
-        self.register_buffer("centre", statistics.non_empty().means.mean(0)[:width])
+        self.register_buffer("centre", top.non_empty().means.mean(0))
         self.linear = linear_layer(HEAD_MARGIN * head.weight, torch.zeros(len(head.weight)))
 
     def forward(self, features: Tensor) -> Tensor:
@@ -47,7 +45,7 @@ class _TopHead(nn.Module):
 
 def adapter_of(backbone: Backbone, expert: SavedExpert) -> Adapter:
     """Return an expert's adapter or, for format 1's tuned copy, the adapter nearest to it."""
-    if (adapter := load_adapter(expert.weights)) or not depth_of(expert):
+    if adapter := load_adapter(expert.weights):
         return adapter
     nearest = approximate(
         CopiedBranch.load(backbone, expert).blocks, backbone.top(depth_of(expert))

@@ -49,10 +49,8 @@ class LinearGate(GateKind):
     def fit(self, data: GateData) -> FittedGate:
         """Solve for the gate, and set its scale and novelty threshold by cross-validation."""
         trainable, splits = data.folds != VALIDATION_ONLY, self.settings.feature_splits
-        held_out_errors, held_out = (
-            torch.empty(len(trainable)),
-            torch.empty(len(trainable), len(splits) + 2),
-        )
+        held_out_errors = torch.empty(len(trainable))
+        held_out = torch.empty(len(trainable), len(splits) + 2)
         augmented = [torch.empty(len(each.rows), len(splits) + 2) for each in data.augmentations]
         for fold in data.folds.unique():
             gate = self.load(self._solve(data, trainable & (data.folds != fold)))
