@@ -1,6 +1,6 @@
 """The contents of the log's entries. docs/store.md describes the format."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -99,8 +99,7 @@ class Change(Settings):
     @property
     def owners(self) -> dict[str, str]:
         """For each file that it names, a task that needs the file."""
-        shared = {family.file: family.members[-1] for family in self.families if family.members}
-        return shared | {file: task.name for task in self.add for file in sorted(task.files)}
+        return _owners(self.add, self.families)
 
     def describe(self, version: int, lost: bool) -> HistoryRecord:
         """Return the record that users see, given the version that it made."""
@@ -140,8 +139,7 @@ class Snapshot:
     @property
     def owners(self) -> dict[str, str]:
         """For each file of its tasks and families, a task that needs the file."""
-        shared = {family.file: family.members[-1] for family in self.families.values()}
-        return shared | {file: task.name for task in self.tasks.values() for file in task.files}
+        return _owners(self.tasks.values(), self.families.values())
 
     def describe(self, name: str) -> TaskRecord:
         """Return the record of a task that users see."""
@@ -181,3 +179,8 @@ class Snapshot:
                 f"Learn one with {command('learn')}.",
                 "task_not_found",
             )
+
+
+def _owners(tasks: Iterable[Task], families: Iterable[Family]) -> dict[str, str]:
+    shared = {family.file: family.members[-1] for family in families if family.members}
+    return shared | {file: task.name for task in tasks for file in sorted(task.files)}

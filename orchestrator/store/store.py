@@ -201,9 +201,10 @@ class Store:
 
     def _append(self, change: Callable[[Snapshot], Change]) -> Snapshot:
         """Commit a change to the latest version. If another writer gets there first, try again."""
-        while not (made := self._try_append(latest := self.snapshot(), change(latest))):
-            pass
-        return made
+        while True:
+            latest = self.snapshot()
+            if made := self._try_append(latest, change(latest)):
+                return made
 
     def _try_append(self, latest: Snapshot, change: Change) -> Snapshot | None:
         if not self.log.append(latest.version, change):

@@ -54,10 +54,8 @@ class AdapterBranch(Branch):
         fresh = new_adapter(frozen, backbone.run(backbone.example(), depth)[-1])
         factors = [start.get(name, factor).clone() for name, factor in fresh.items()]
         super().__init__(backbone, depth, nn.ParameterList(factors), head)
-        self._names, self._frozen = (
-            list(fresh),
-            list(frozen),
-        )  # in a list, so never trained or saved
+        self._names = list(fresh)
+        self._frozen = list(frozen)  # in a list, so never trained or saved
 
     def features(self, lower: list[Tensor]) -> Tensor:
         """Return the same features as the gates read, but adapted."""
