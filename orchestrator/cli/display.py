@@ -170,7 +170,8 @@ def _change(entry: HistoryRecord) -> str:
 def check_results(found: Json) -> None:
     """Print each fault that `check` found, with its remedy."""
     for fault in found["faults"]:
-        owner = f", of the task {fault['task']}," if fault["task"] else ""
+        whose = f"family {fault['family']}" if fault["family"] else f"the task {fault['task']}"
+        owner = f", of {whose}," if fault["task"] else ""
         harm = "The latest version needs it." if fault["current"] else "Only old versions need it."
         _print(f"{fault['file']}{owner} {fault['fault']}. {harm}")
         _print(f"  Restore it from a copy.{_last_resort(fault, found['version'])}")
@@ -179,6 +180,8 @@ def check_results(found: Json) -> None:
 
 
 def _last_resort(fault: Json, version: int) -> str:
+    if fault["family"] and fault["current"]:
+        return " Failing that, `rollback` to before its newest member, and learn that task again."
     if fault["task"]:
         return f" Failing that, {'`remove` the task, and then ' * fault['current']}run `gc`."
     is_log: bool = fault["file"].startswith("log/")

@@ -11,7 +11,8 @@ def check(store: Store) -> Json:
     try:
         store.snapshot()
     except DamageError as damage:
-        faults.append({"file": damage.key, "fault": damage.fault, "task": None, "current": True})
+        found = {"file": damage.key, "fault": damage.fault}
+        faults.append(found | {"task": None, "family": None, "current": True})
     latest = store.snapshot(len(store.log.changes))
     current = {store.manifest.weights, *latest.owners}
     owners = {store.manifest.weights: None} | {
@@ -21,12 +22,18 @@ def check(store: Store) -> Json:
         if name not in store.log.deleted
     }
 
+    families = {each.file: each.number for change in store.log.changes for each in change.families}
+
     def inspect(name: str) -> Json | None:
         try:
             store.get(name)
         except DamageError as damage:
             found = {"file": damage.key, "fault": damage.fault}
-            return found | {"task": owners[name], "current": name in current}
+            return found | {
+                "task": owners[name],
+                "family": families.get(name),
+                "current": name in current,
+            }
         return None
 
     faults += filter(None, prefetch(inspect, owners))

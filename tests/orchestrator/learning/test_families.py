@@ -168,7 +168,10 @@ def test_a_damaged_family_fails_only_the_inputs_that_need_it(copy):
     assert ensemble.predict(stripes(1), reject=False)[0]["task"] == "stripes"
     with pytest.raises(ExpertGateError, match="checksum"):
         ensemble.predict(glyphs("OQ", 10, seed=1))
-    assert [fault["current"] for fault in ensemble.check()["faults"]] == [True]
+    [fault] = ensemble.check()["faults"]
+    assert (fault["family"], fault["current"]) == (family.number, True)
+    ensemble.rollback(2)
+    assert [fault["current"] for fault in ensemble.check()["faults"]] == [False]
 
 
 def test_a_task_of_depth_0_joins_no_family(copy):
