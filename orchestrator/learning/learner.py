@@ -127,8 +127,7 @@ class Learner:
         """Estimate the share of each task's inputs that the gate takes, and ask if any is large."""
         if tasks := list(tasks):
             begin(self._progress, "checking what older tasks would lose")
-            losses = overlaps.compare(tasks, with_confusion=self._builder is not None)
-            check_forgetting(self._task.name, losses, self._confirm)
+            check_forgetting(self._task.name, overlaps.compare(tasks), self._confirm)
 
     @contextmanager
     def _train_expert(

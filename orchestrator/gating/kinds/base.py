@@ -29,6 +29,15 @@ class OldGate(NamedTuple):
     """The number of samples that its task had, if the store records it."""
 
 
+class Shares(NamedTuple):
+    """How far a new gate overlaps an old one."""
+
+    forgetting: float
+    """The share of the old task's inputs that the new gate is estimated to take."""
+    confusion: float = 0
+    """The mean probability that routing gives the old task, on the new one's inputs."""
+
+
 class GateLookup(Protocol):
     """Gives a kind of gate access to the tasks that compete for an input."""
 
@@ -87,22 +96,10 @@ class GateKind(ABC):
         """Make the route of one input, from its [width] features and its top-k scores."""
 
     @abstractmethod
-    def estimate_forgetting(
+    def estimate_overlap(
         self, old: Mapping[str, OldGate], new: Weights, data: GateData
-    ) -> dict[str, float]:
-        """Estimate the share of each old task's inputs that a new gate, fitted to `data`, takes.
-
-        A task that clearly loses nothing may be left out.
-        """
-
-    def estimate_confusion(
-        self, old: Mapping[str, OldGate], new: Weights, data: GateData
-    ) -> dict[str, float]:
-        """Estimate the mean probability that routing gives each old task, on the new one's inputs.
-
-        Tasks that are confused form a family. A kind that keeps no class statistics reports none.
-        """
-        return {}
+    ) -> dict[str, Shares]:
+        """Compare a new gate, fitted to `data`, with each old one. Distant ones may be left out."""
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orchestrator.gating.kinds.base import FittedGate, GateKind, GateLookup, OldGate
+from orchestrator.gating.kinds.base import FittedGate, GateKind, GateLookup, OldGate, Shares
 from orchestrator.gating.routes import Route, Score, softmax
 from workloads.base import VALIDATION_ONLY, GateData, Weights, validation_mask
 from workloads.discriminant import whitening
@@ -71,15 +71,15 @@ class GaussianGate(GateKind):
         posterior = softmax({task: -count * math.log(error) for error, task in scores})
         return Route(posterior, (scores[0].task,))
 
-    def estimate_forgetting(
+    def estimate_overlap(
         self, old: Mapping[str, OldGate], new: Weights, data: GateData
-    ) -> dict[str, float]:
+    ) -> dict[str, Shares]:
         """Count the samples from each old gate's Gaussian that the new gate wins."""
         shares = {}
         for task, (gate, _) in old.items():
             samples = _sample(gate, data.features.width)
             is_lost = self.score(new, samples) <= self.score(gate, samples)
-            shares[task] = float(is_lost.float().mean())
+            shares[task] = Shares(float(is_lost.float().mean()))
         return shares
 
     def _distances(self, gate: Weights, features: Tensor) -> Tensor:

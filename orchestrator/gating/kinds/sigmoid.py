@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orchestrator.gating.kinds.base import FittedGate, GateKind, GateLookup, OldGate
+from orchestrator.gating.kinds.base import FittedGate, GateKind, GateLookup, OldGate, Shares
 from orchestrator.gating.routes import Route, Score, softmax
 from workloads.base import GateData, Weights, validation_mask
 
@@ -79,15 +79,15 @@ class SigmoidGate(GateKind):
         )
         return Route(probabilities, (winner,), task_confidence=1 / (1 + odds))
 
-    def estimate_forgetting(
+    def estimate_overlap(
         self, old: Mapping[str, OldGate], new: Weights, data: GateData
-    ) -> dict[str, float]:
+    ) -> dict[str, Shares]:
         """Assume that both gates win their own data by the same margin, corrected for task size."""
         own, size, shares = self._validation_errors(new, data).log(), len(data.folds), {}
         for task, (gate, samples) in old.items():
             lead = self._validation_errors(gate, data).log() - own
             size_advantage = SMALL_SAMPLE_ERROR * ((samples or size) ** -0.5 - size**-0.5)
-            shares[task] = float((lead <= 2 * size_advantage).float().mean())
+            shares[task] = Shares(float((lead <= 2 * size_advantage).float().mean()))
         return shares
 
     def _validation_errors(self, gate: Weights, data: GateData) -> Tensor:

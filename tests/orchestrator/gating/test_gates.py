@@ -5,7 +5,7 @@ import torch
 
 from orchestrator import ExpertGateError
 from orchestrator.gating.kinds import KINDS, gate_kind
-from orchestrator.gating.kinds.base import GateStack, OldGate
+from orchestrator.gating.kinds.base import GateStack, OldGate, Shares
 from orchestrator.gating.kinds.linear.reranker import pooled_discriminant, rerank_logits
 from orchestrator.gating.kinds.linear.statistics import covariance_factor
 from workloads.base import VALIDATION_ONLY, Augmentation, GateData
@@ -168,8 +168,8 @@ def test_a_twin_is_confused_with_its_task_and_a_stranger_is_not(fit, tmp_path, w
     x, groups = cloud(world, 300, seed=1)
     (rows := Rows(tmp_path / "new")).append(x)
     old, data = OldGate(fit(*cloud(0, 300))[0], 300), GateData(rows, groups, torch.arange(300) % 5)
-    confusion = kind_of().estimate_confusion({"old": old}, fit(x, groups)[0], data)
-    assert least <= confusion.get("old", 0) <= most
+    shares = kind_of().estimate_overlap({"old": old}, fit(x, groups)[0], data)
+    assert least <= shares.get("old", Shares(0)).confusion <= most
 
 
 def test_tasks_of_one_group_each_are_told_apart(fit):
@@ -194,7 +194,7 @@ def test_tasks_with_one_mean_but_other_directions_take_nothing_from_each_other(f
         (rows := Rows(tmp_path / f"world {world}")).append(x := centred(world, seed=1))
         data = GateData(rows, groups, torch.arange(300) % 5)
         new = fit(x, groups).weights
-        return kind_of().estimate_forgetting({"old": OldGate(old, 300)}, new, data)["old"]
+        return kind_of().estimate_overlap({"old": OldGate(old, 300)}, new, data)["old"].forgetting
 
     old, _ = fit(centred(0, seed=0), groups := torch.zeros(300, dtype=torch.long))
     assert (share(0), share(1)) == (pytest.approx(0.5, abs=0.1), pytest.approx(0, abs=0.05))

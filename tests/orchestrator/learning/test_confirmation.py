@@ -13,21 +13,21 @@ def real_loss(root, task, pairs):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "tolerance"),
+    ("old", "new"),
     [
-        (("0147", 30), ("0147", 30), 0.12),
-        (("0147", 12), ("0147", 48), 0.17),
-        (("0147", 30), ("47KWMX", 30), 0.12),
-        (("OBS", 8), (DIGITS, 30), 0.12),
-        (("0147", 30), ("KWMX", 30), 0.12),
+        (("0147", 30), ("0147", 30)),
+        (("0147", 12), ("0147", 48)),
+        (("0147", 30), ("47KWMX", 30)),
+        (("OBS", 8), (DIGITS, 30)),
+        (("0147", 30), ("KWMX", 30)),
     ],
     ids=["twins", "uneven twins", "two classes shared", "small beside large", "siblings"],
 )
-def test_the_estimate_is_near_the_real_loss(blank, old, new, tolerance):
+def test_the_estimate_is_near_the_real_loss(blank, old, new):
     learn_here(blank, "old", glyphs(*old), depth=0)
     estimate = learn_here(blank, "new", glyphs(*new, seed=1), agree, depth=0).takes_from
     real = real_loss(blank, "old", glyphs(old[0], 100, seed=2))
-    assert estimate.get("old", 0) == pytest.approx(real, abs=tolerance)
+    assert estimate.get("old", 0) == pytest.approx(real, abs=0.12)
 
 
 @pytest.mark.parametrize("seed", [0, 3], ids=["the same images", "other images"])

@@ -23,14 +23,14 @@ SAME_CLASS_SEPARATION = 1.3
 """Two class means are of one class if they are within this many times their sampling variance."""
 FOREIGN_ERROR_RATIO = 1.5
 """Residuals are out of distribution if the old gate errs on them by this many times its usual."""
-SIZE_POWER = 0.75
-"""Two tasks share a class's inputs in the ratio of their numbers of samples, to this power."""
+SMALL_TASK_PENALTY = 50.0
+"""For a class that two tasks hold, a task of n samples has log-odds lower by this over n."""
 
 
 def simulate_forgetting(overlap: Overlap) -> dict[str, float]:
     """Return the share that each old task near the new gate would lose."""
     estimates = {task: _TaskEstimate(overlap, gate) for task, gate in overlap.old.items()}
-    for fold in overlap.folds():
+    for fold in overlap.folds:
         for estimate in estimates.values():
             estimate.update(fold)
     return {task: estimate.share() for task, estimate in estimates.items()}
@@ -71,7 +71,8 @@ class _TaskEstimate:
         """Average over classes. For one that both tasks hold, their sizes predict it better."""
         routed = self._routed.clamp(min=1)
         has_same_spread = self._errors / routed < FOREIGN_ERROR_RATIO * self._old["usual_error"]
-        by_size = 1 / (1 + (self._old_sizes / self._new_sizes) ** SIZE_POWER)
+        size_gap = 1 / self._old_sizes.sum() - 1 / self._new_samples
+        by_size = torch.sigmoid(SMALL_TASK_PENALTY * size_gap)
         is_shared = self._has_same_mean & has_same_spread
         return float(torch.where(is_shared, by_size, self._lost / routed).mean())
 

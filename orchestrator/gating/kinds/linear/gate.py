@@ -15,7 +15,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from orchestrator.gating.kinds.base import FittedGate, GateKind, GateLookup, GateStack, OldGate
+from orchestrator.gating.kinds.base import (
+    FittedGate,
+    GateKind,
+    GateLookup,
+    GateStack,
+    OldGate,
+    Shares,
+)
 from orchestrator.gating.kinds.linear.forgetting import simulate_forgetting
 from orchestrator.gating.kinds.linear.format1 import (
     Format1Reranker,
@@ -160,21 +167,14 @@ class LinearGate(GateKind):
         winner = max(sorted(shares), key=shares.__getitem__)
         return Route(redistribute(probabilities, shares), (winner,), reliabilities)
 
-    def estimate_forgetting(
+    def estimate_overlap(
         self, old: Mapping[str, OldGate], new: Weights, data: GateData
-    ) -> dict[str, float]:
-        """Route synthetic samples of each old task between its own gate and the new one."""
-        return simulate_forgetting(self._overlap(old, new, data))
-
-    def estimate_confusion(
-        self, old: Mapping[str, OldGate], new: Weights, data: GateData
-    ) -> dict[str, float]:
-        """Route the new task's held-out samples among its own gate and the old ones."""
-        return self._overlap(old, new, data).confusion()
-
-    def _overlap(self, old: Mapping[str, OldGate], new: Weights, data: GateData) -> Overlap:
+    ) -> dict[str, Shares]:
+        """Route synthetic samples of each old task, and held-out samples of the new one."""
         gates = {task: self.load(gate.weights) for task, gate in old.items()}
-        return Overlap(self, partial(self._solve, data), gates, self.load(new), data)
+        overlap = Overlap(self, partial(self._solve, data), gates, self.load(new), data)
+        lost, confused = simulate_forgetting(overlap), overlap.confusion()
+        return {task: Shares(lost[task], confused[task]) for task in overlap.old}
 
     def _solve(self, data: GateData, mask: Tensor) -> Weights:
         """Return the stored tensors of a gate for the samples that a mask selects, unscaled."""

@@ -59,8 +59,25 @@ class Overlap:
             for task, gate in old.items()
             if kind.score(new, gate["means"]).min() < MAX_ERROR_RATIO * gate["usual_error"]
         }
+        self.folds = list(self._hold_out())
 
-    def folds(self) -> Iterator[Fold]:
+    def route(self, features: Tensor, fold: Fold, rivals: Sequence[Weights]) -> Tensor:
+        """Return the [batch, 1 + rivals] probabilities of the new task and of each rival."""
+        gates = [fold.gate, *rivals]
+        errors = torch.stack([self.kind.score(gate, features) for gate in gates], 1)
+        prototypes = [fold.discriminant.prototypes(ClassStatistics.load(gate)) for gate in gates]
+        logits = rerank_logits(fold.discriminant, features, prototypes, errors)
+        is_close = errors <= errors.amin(1, keepdim=True) * (1 + self.kind.settings.rerank_margin)
+        return logits.where(is_close, -torch.inf).softmax(1)
+
+    def confusion(self) -> dict[str, float]:
+        """Return the mean probability of each near task, on the new task's held-out samples."""
+        rivals = list(self.old.values())
+        routed = [self.route(fold.features, fold, rivals) for fold in self.folds]
+        shares = torch.cat(routed).mean(0)[1:].tolist() if routed else []
+        return dict(zip(self.old, shares, strict=True))
+
+    def _hold_out(self) -> Iterator[Fold]:
         """Yield enough of the folds for an estimate, or none if no old gate is near."""
         data, samples = self._data, 0
         trainable = data.folds != VALIDATION_ONLY
@@ -78,22 +95,6 @@ class Overlap:
             yield Fold(gate, self._discriminant(gate), means, classes, data.features[rows])
             if (samples := samples + len(rows)) >= ENOUGH_SAMPLES:
                 return
-
-    def route(self, features: Tensor, fold: Fold, rivals: Sequence[Weights]) -> Tensor:
-        """Return the [batch, 1 + rivals] probabilities of the new task and of each rival."""
-        gates = [fold.gate, *rivals]
-        errors = torch.stack([self.kind.score(gate, features) for gate in gates], 1)
-        prototypes = [fold.discriminant.prototypes(ClassStatistics.load(gate)) for gate in gates]
-        logits = rerank_logits(fold.discriminant, features, prototypes, errors)
-        is_close = errors <= errors.amin(1, keepdim=True) * (1 + self.kind.settings.rerank_margin)
-        return logits.where(is_close, -torch.inf).softmax(1)
-
-    def confusion(self) -> dict[str, float]:
-        """Return the mean probability of each near task, on the new task's held-out samples."""
-        rivals = list(self.old.values())
-        routed = [self.route(fold.features, fold, rivals) for fold in self.folds()]
-        shares = torch.cat(routed).mean(0)[1:].tolist() if routed else []
-        return dict(zip(self.old, shares, strict=True))
 
     def _discriminant(self, new: Weights) -> Discriminant:
         gates = {"": new, **self.old}
