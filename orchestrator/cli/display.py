@@ -79,17 +79,18 @@ def task_learned(task: TaskRecord) -> None:
     if task["family"]:
         _print_indented(f"Family {task['family']}: it shares an adapter with look-alike tasks")
     if interval := task.get("validation_interval"):
+        accuracy, samples = task["validation_accuracy"], task["validation_samples"]
         _print_indented(
-            "Accuracy: {:.0%} on {} held-out samples (95% interval {:.0%} to {:.0%})".format(
-                task["validation_accuracy"], task["validation_samples"], *interval
-            )
+            f"Balanced accuracy: {accuracy:.0%} on {samples} held-out samples "
+            f"(95% interval {interval[0]:.0%} to {interval[1]:.0%})"
         )
 
 
 def _method(task: TaskRecord) -> str:
     method = METHODS.get(task["transfer"], str(task["transfer"]))
     if depth := task.get("depth"):
-        method = f"the backbone's last {f'{depth} blocks' if depth > 1 else 'block'}, {method}"
+        blocks = f"{depth} blocks" if depth > 1 else "block"
+        method = f"an adaptation of the backbone's last {blocks}, {method}"
     return f"{method}, starting from {task['parent']}" if task["parent"] else method
 
 
@@ -181,7 +182,10 @@ def check_results(found: Json) -> None:
 
 def _last_resort(fault: Json, version: int) -> str:
     if fault["family"] and fault["current"]:
-        return " Failing that, `rollback` to before its newest member, and learn that task again."
+        return (
+            f" Failing that, `rollback` to before {fault['task']} joined or, if that version is "
+            "lost, `remove` the family's tasks. Then learn them again."
+        )
     if fault["task"]:
         return f" Failing that, {'`remove` the task, and then ' * fault['current']}run `gc`."
     is_log: bool = fault["file"].startswith("log/")

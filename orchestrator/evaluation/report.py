@@ -58,6 +58,7 @@ def render_report(
         version=snapshot.version.number,
         tasks=snapshot.tasks,
         children=children,
+        families=snapshot.families.values(),
         relatedness=_grid({name: _relatives(snapshot, name) for name in snapshot.tasks}),
         evaluation=evaluation,
         figures=figures,

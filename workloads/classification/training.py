@@ -54,7 +54,11 @@ class Training:
         """Train the candidates, and return the best with an explanation of the choice."""
         plan, best, update = self._plan, Candidate(self._frozen.result), {}
         log.info("Frozen head: validation accuracy %s", best.result)
-        errs = self._broadcast(1 - self._frozen.cross_validated.accuracy > MIN_ERROR)
+        error = 1 - self._frozen.cross_validated.accuracy
+        errs = self._broadcast(error > MIN_ERROR)
+        if plan.is_automatic:
+            verdict = "enough to try an adapter" if errs else "too little to gain from an adapter"
+            self._explanation.append(f"In cross-validation it errs on {error:.1%}, {verdict}")
         if plan.family:
             branch, tuning = family_tuning(
                 self._backbone, self._cache, load_adapter(plan.family.weights)
@@ -64,8 +68,10 @@ class Training:
                 shared = self._blend(branch, losses, "its family's adapter")
                 best = self._better(best, shared)
                 errs = self._broadcast(1 - best.result.accuracy + self._noise > MIN_ERROR_IN_FAMILY)
-        if plan.is_automatic and not errs and not self._explanation:
-            self._explanation.append("That is too accurate to gain from an adapter of its own")
+                if errs:
+                    self._explanation.append(
+                        f"That does not show an error under {MIN_ERROR_IN_FAMILY:.0%}"
+                    )
 
         if plan.depth != 0 and (errs or not plan.is_automatic):
             own = self._tune_own_adapter()

@@ -29,7 +29,7 @@ def test_a_twin_stops_before_training_and_goes_on_with_yes(cli, learned_copy, cl
         "Learned twin from 60 samples.",
         "  2 classes: circle, triangle",
         "  Expert: a linear classifier on the frozen backbone",
-        "  Accuracy: 100% on 12 held-out samples (95% interval 76% to 100%)",
+        "  Balanced accuracy: 100% on 12 held-out samples (95% interval 76% to 100%)",
     ]
     assert "relatedness" in Ensemble.open(learned_copy).tasks()[-1]["reason"]
 

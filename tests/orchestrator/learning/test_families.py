@@ -88,6 +88,11 @@ def test_look_alike_tasks_form_a_family_and_a_distinct_one_pays_nothing(family, 
     assert metrics["accuracy"] > 0.6
 
 
+def test_the_report_lists_the_members(family, tmp_path):
+    page = Ensemble.open(family).report(output=tmp_path / "report.html").read_text("utf-8")
+    assert "Family 3 shares an adapter: a, b<" in page
+
+
 def test_a_task_that_is_perfect_by_itself_still_tunes_its_familys_adapter(blank):
     learn_here(blank, "one", glyphs("O1", 12))
     task = learn_here(blank, "other", glyphs("QI", 12), agree)
