@@ -12,8 +12,9 @@ import typer
 from typer import Option
 
 from benchmarks.accuracy import forgetting, lifelong, paper, small_tasks, transfer
+from benchmarks.accuracy.growth import growth
 from benchmarks.accuracy.streams import image_tasks
-from benchmarks.scale import growth
+from benchmarks.scale.growth import scale as by_tasks
 from benchmarks.scale.volume import volume as by_volume
 from benchmarks.speed import serving as http
 from benchmarks.speed import throughput as bulk
@@ -40,6 +41,7 @@ class Part(StrEnum):
     FEW_SHOT = "few-shot"
     SIBLINGS = "siblings"
     LEFT_OUT_CLASSES = "left-out-classes"
+    GROWTH = "growth"
     FORGETTING = "forgetting"
     PAPER = "paper"
     TRANSFER = "transfer"
@@ -63,6 +65,7 @@ def accuracy(
     part: Annotated[list[Part] | None, Option(help="Run only these. Default: all.")] = None,
     keep: Annotated[Path | None, Option(help="Leave the stores in this new folder.")] = None,
     order: Annotated[list[int] | None, Option(help="Class orders. Default: 0, 1 and 2.")] = None,
+    only: Annotated[list[str] | None, Option(help="Of `growth`: these tasks or tables.")] = None,
     ray: Annotated[bool, Option(help="Learn the streams through Ray, as a user does.")] = True,
     as_json: AsJson = False,
 ) -> None:
@@ -74,6 +77,7 @@ def accuracy(
         Part.FEW_SHOT: small_tasks.few_shot,
         Part.SIBLINGS: small_tasks.siblings,
         Part.LEFT_OUT_CLASSES: small_tasks.left_out_classes,
+        Part.GROWTH: partial(growth, names=only),
         Part.FORGETTING: forgetting.forgetting,
         Part.PAPER: paper.paper,
         Part.TRANSFER: transfer.transfer,
@@ -114,7 +118,7 @@ def scale(data: Data, store: Learned = None, as_json: AsJson = False) -> None:
     """Speed and memory from 14 tasks to 10,000. It needs 10 GB in the temporary folder."""
     with tempfile.TemporaryDirectory() as scratch:
         new_task = image_tasks(data, ["airliners"])["airliners"].train
-        measure = partial(growth.scale, scratch=Path(scratch), new_task=new_task)
+        measure = partial(by_tasks, scratch=Path(scratch), new_task=new_task)
         _print(_timed(measure, data, store), as_json)
 
 

@@ -1,5 +1,6 @@
 """Results, as titled lists of rows."""
 
+from statistics import fmean
 from typing import Any
 
 Row = dict[str, Any]
@@ -21,3 +22,8 @@ def _cell(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     return "" if value is None else str(value)
+
+
+def with_mean(rows: list[Row]) -> list[Row]:
+    means = {key: fmean(row[key] for row in rows) for key in rows[0] if key != "task"}
+    return [*rows, {"task": "mean"} | means]

@@ -12,11 +12,13 @@ from orchestrator.context import Context
 from orchestrator.data.naming import flatten, name_tasks
 from orchestrator.data.paths import check_persistent
 from orchestrator.data.staging import ReadOptions, staged
+from orchestrator.inference.options import PredictOptions
+from orchestrator.learning.classes import edit_class
 from orchestrator.learning.confirmation import Confirm, decline
 from orchestrator.learning.options import LearnOptions
 from orchestrator.learning.pipeline import Warn, ignore, learn_tasks
 from orchestrator.progress import Progress, begin, silent
-from orchestrator.schemas import HistoryRecord, Metrics, PredictionRecord, TaskRecord
+from orchestrator.schemas import Comparison, HistoryRecord, Metrics, PredictionRecord, TaskRecord
 from orchestrator.serving.settings import ServeSettings
 from orchestrator.store.check import check
 from orchestrator.store.garbage import collect
@@ -25,9 +27,11 @@ from orchestrator.store.store import Store
 from workloads.base import Json
 from workloads.errors import ExpertGateError
 from workloads.registry import DEFAULT_WORKLOAD, find_workload
+from workloads.spelling import option
 
 if TYPE_CHECKING:
     from orchestrator.evaluation.metrics import Evaluation
+    from orchestrator.store.records import Snapshot
 
 
 class Ensemble:
@@ -95,6 +99,17 @@ class Ensemble:
         """The number of the version in use."""
         return self._context.snapshot().version.number
 
+    @property
+    def pinned(self) -> int | None:
+        """The version at which servers are held, if they are."""
+        self._context.store.snapshot()
+        return self._context.store.log.pinned
+
+    @property
+    def classes(self) -> Classes:
+        """The commands that edit a task's classes: `classes.rename` and `classes.drop`."""
+        return Classes(self._context)
+
     def describe(self) -> Json:
         """Return the settings that were fixed when the store was created."""
         manifest = self._context.store.manifest
@@ -108,22 +123,27 @@ class Ensemble:
     def history(self) -> list[HistoryRecord]:
         """List the change that made each version."""
         store = self._context.store
-        return [
-            change.describe(number, lost=number in store.log.lost)
-            for number, change in enumerate(store.history(), 1)
-        ]
+        return list(map(store.describe_change, range(1, len(store.history()) + 1)))
 
     def remove(self, task: str) -> HistoryRecord:
         """Take a task out of the ensemble. Returns the new entry of `history`."""
         self._context.check_writable()
-        made = self._context.store.remove(task).version
-        return self.history()[made.number - 1]
+        return self._entry(self._context.store.remove(task))
 
     def rollback(self, version: int) -> HistoryRecord:
         """Make a new version that equals an old one. Returns the new entry of `history`."""
         self._context.check_writable()
-        made = self._context.store.rollback(version).version
-        return self.history()[made.number - 1]
+        return self._entry(self._context.store.rollback(version))
+
+    def pin(self, version: int) -> HistoryRecord:
+        """Hold every server on the store at a version. Returns the new entry of `history`."""
+        self._context.check_writable()
+        return self._entry(self._context.store.pin(version))
+
+    def unpin(self) -> HistoryRecord:
+        """Let servers follow the latest version again. Returns the new entry of `history`."""
+        self._context.check_writable()
+        return self._entry(self._context.store.unpin())
 
     def check(self) -> Json:
         """Verify the store's files against their checksums, and list the `faults`."""
@@ -169,6 +189,8 @@ class Ensemble:
         *inputs: Any,
         task: str | Iterable[str] | None = None,
         reject: bool = True,
+        reject_rate: float | None = None,
+        top_k: int | None = None,
         workers: int | None = None,
         gpu: bool | None = None,
         **reading: Any,
@@ -176,7 +198,8 @@ class Ensemble:
         """Yield a record for each input, in order, without holding them all in memory.
 
         `task` is one name or several: only their gates compete. An input can still be unknown,
-        unless `reject` is false. `workers` distributes the inputs with Ray Data. The other options
+        unless `reject` is false; `reject_rate` is the share of familiar inputs that may be. `top_k`
+        lists that many answers. `workers` distributes the inputs with Ray Data. The other options
         are the fields of ReadOptions.
         """
         context = self._context
@@ -189,9 +212,13 @@ class Ensemble:
             )
         for name in named:
             snapshot.task(name)
+        asked = PredictOptions.parse(
+            {"task": named, "reject": reject, "reject_rate": reject_rate, "top_k": top_k}
+        )
+        asked.check(snapshot)
         from orchestrator.gating.routes import as_candidates
 
-        candidates = as_candidates(named)
+        as_candidates(named)  # refuses too many, before any work starts
         with ExitStack() as stack:
             workload = find_workload(context.store.manifest.workload)
             options = ReadOptions.parse(reading)
@@ -199,15 +226,13 @@ class Ensemble:
             samples = staging.inputs(workload, flatten(inputs))
             if workers is None:
                 predictor = stack.enter_context(context.predictor())
-                records = predictor.stream(samples, candidates, reject)
+                records = predictor.stream(samples, asked)
             else:
                 from orchestrator.inference.bulk import BulkPrediction
 
                 planned = stack.enter_context(context.workers(workers, gpu))
                 stack.enter_context(context.gate_pool())
-                bulk = BulkPrediction(
-                    self.path, snapshot.version, context.gate_actors, candidates, reject
-                )
+                bulk = BulkPrediction(self.path, snapshot.version, context.gate_actors, asked)
                 records = bulk.stream(samples, planned)
             advance = begin(context.progress, "predicting")
             for record in records:
@@ -217,12 +242,29 @@ class Ensemble:
                     record["error"] = staging.original(record["error"])
                 yield record
 
-    def evaluate(self, *data: Any, **reading: Any) -> Metrics:
-        """Predict each task's test data, named as for `learn`, and return the metrics."""
-        return self._evaluate(data, ReadOptions.parse(reading)).metrics()
+    def evaluate(
+        self, *data: Any, against: int | None = None, max_drop: float | None = None, **reading: Any
+    ) -> Metrics:
+        """Predict each task's test data, named as for `learn`, and return the metrics.
+
+        `against` adds a comparison with that version, which lists as `failed` each task whose
+        accuracy has fallen by more than `max_drop`.
+        """
+        if max_drop is not None and (against is None or not 0 <= max_drop < 1):
+            raise ExpertGateError(
+                f"{option('max_drop')} is a fraction, such as 0.01, and needs {option('against')}.",
+                "invalid_option",
+            )
+        evaluation, comparison = self._evaluate(data, reading, against, max_drop)
+        metrics = evaluation.metrics()
+        return {**metrics, "against": comparison} if comparison else metrics
 
     def report(
-        self, *data: Any, output: str | os.PathLike[str] = "report.html", **reading: Any
+        self,
+        *data: Any,
+        output: str | os.PathLike[str] = "report.html",
+        against: int | None = None,
+        **reading: Any,
     ) -> Path:
         """Write an HTML report, and return its path. Test data adds accuracy and routing to it."""
         check_persistent(path := Path(output))
@@ -236,9 +278,13 @@ class Ensemble:
         from orchestrator.evaluation.report import illustrate, render_report
 
         store = {"name": Path(self.path).name, **self.describe()}
-        evaluation = self._evaluate(data, ReadOptions.parse(reading)) if data else None
+        is_measured = data or against is not None
+        evaluation, comparison = (
+            self._evaluate(data, reading, against) if is_measured else (None, None)
+        )
         figures = illustrate(self._context.store, snapshot, evaluation)
-        path.write_text(render_report(store, snapshot, evaluation, figures), "utf-8", "replace")
+        page = render_report(store, snapshot, evaluation, comparison, figures)
+        path.write_text(page, "utf-8", "replace")
         return path
 
     @contextmanager
@@ -263,16 +309,46 @@ class Ensemble:
         with self._context.gate_pool():
             yield self
 
-    def _evaluate(self, data: tuple[Any, ...], options: ReadOptions) -> Evaluation:
-        context, named = self._context, name_tasks(data)
+    def _entry(self, made: Snapshot) -> HistoryRecord:
+        return self._context.store.describe_change(made.version.number)
+
+    def _evaluate(
+        self, data: tuple[Any, ...], reading: Json, against: int | None, drop: float | None = None
+    ) -> tuple[Evaluation, Comparison | None]:
+        context, options, named = self._context, ReadOptions.parse(reading), name_tasks(data)
         for name in named:
             context.snapshot().task(name, "; name the data with NAME=PATH")
+        if against is not None:
+            context.store.check_not_collected(against)
         workload = find_workload(context.store.manifest.workload)
         with (
             context.predictor() as predictor,
             staged(workload, options, context.progress) as staging,
         ):
+            from orchestrator.evaluation.comparison import compare
             from orchestrator.evaluation.metrics import evaluate
 
             local = {name: staging.local(source) for name, source in named.items()}
-            return evaluate(predictor, local, context.progress)
+            other = None if against is None else predictor.at(context.store.snapshot(against))
+            evaluation, baseline = evaluate(predictor, local, context.progress, other)
+            evaluation.rename_samples(staging.original)
+        return evaluation, compare(evaluation, baseline, drop) if baseline else None
+
+
+class Classes:
+    """Edits a task's classes, with no data. Each method returns the new entry of `history`."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def rename(self, task: str, old: str, new: str, *, confirm: Confirm = decline) -> HistoryRecord:
+        """Rename a class. If another has the new name, and `confirm` agrees, merge the two."""
+        return self._edit(task, old, new, confirm)
+
+    def drop(self, task: str, name: str, *, confirm: Confirm = decline) -> HistoryRecord:
+        """Forget a class, if `confirm` agrees."""
+        return self._edit(task, name, None, confirm)
+
+    def _edit(self, task: str, old: str, new: str | None, confirm: Confirm) -> HistoryRecord:
+        made = edit_class(self._context, task, old, new, confirm)
+        return self._context.store.describe_change(made.version.number)

@@ -12,6 +12,20 @@ from workloads.errors import ErrorCode
 
 _described = with_config(ConfigDict(extra="allow", use_attribute_docstrings=True))
 
+Action = Literal[
+    "learn", "replace", "extend", "rename", "drop", "remove", "rollback", "pin", "unpin", "gc"
+]
+
+
+@_described
+class RankedAnswer(TypedDict):
+    """One of the likeliest answers for an input."""
+
+    task: str
+    label: str
+    confidence: float
+    """The probability that both task and label are right."""
+
 
 @_described
 class PredictionRecord(TypedDict, total=False):
@@ -31,6 +45,10 @@ class PredictionRecord(TypedDict, total=False):
     """The probability that the label is right if the task is."""
     gate: dict[str, float]
     """The probabilities of the five likeliest tasks."""
+    novelty: float | None
+    """The share of the nearest task's own inputs that look more familiar than this one."""
+    top: list[RankedAnswer]
+    """With `top_k`: the answer, then the likeliest others."""
     nearest: dict[str, Any] | None
     """For an unknown input: the task and the answer that it would have got."""
     error: str
@@ -39,6 +57,28 @@ class PredictionRecord(TypedDict, total=False):
     """A stable name for the kind of error."""
     version: int
     """Over HTTP: the version of the store that answered."""
+
+
+class Suspect(TypedDict):
+    """A training sample whose label looks wrong."""
+
+    input: str
+    label: str
+    suggested: str
+    """The class that it looks like."""
+
+
+class ExtensionRecord(TypedDict):
+    """What `extend` changed."""
+
+    added: int
+    """The number of new samples."""
+    corrected: int
+    """The number of samples that moved to another class."""
+    already_learned: int
+    new_classes: list[str]
+    emptied_classes: list[str]
+    """Classes that are gone, since corrections moved all of their samples."""
 
 
 @_described
@@ -80,14 +120,30 @@ class TaskRecord(TypedDict):
     """The number of held-out samples."""
     skipped: NotRequired[list[str]]
     """From `learn` only: the unreadable samples that were left out."""
+    suspects: NotRequired[list[Suspect]]
+    """From `learn` only: the samples whose labels look wrong, worst first."""
+    extension: NotRequired[ExtensionRecord]
+    """From `learn` only: what `extend` changed."""
     unchanged: NotRequired[bool]
     """From `learn` only: the task was skipped, as the store already had it from the same data."""
+
+
+class ClassMetrics(TypedDict):
+    """One class's test results. An answer is right if its task and its label are."""
+
+    precision: float
+    recall: float
+    f1: float
+    support: int
+    """The number of its test samples."""
 
 
 @_described
 class TaskMetrics(TypedDict):
     """One task's test results, as shares of its test samples."""
 
+    samples: int
+    """The number of test samples."""
     routing_accuracy: float
     """Routed to the right task."""
     rejected: float
@@ -98,12 +154,48 @@ class TaskMetrics(TypedDict):
     """Right in task and label, counting an unknown input as wrong."""
     oracle_accuracy: NotRequired[float]
     """Right in label when the task is given."""
+    label_accuracy: NotRequired[float]
+    """Right in label, whichever task gave it."""
+    classes: NotRequired[dict[str, ClassMetrics]]
+    """For one task: the results of each of its classes."""
+
+
+class ClassComparison(TypedDict):
+    """One class's recall in two versions."""
+
+    before: float
+    after: float
+    drop: float
+    support: int
+
+
+class TaskComparison(TypedDict):
+    """One task in two versions."""
+
+    before: TaskMetrics
+    """Its results in the other version, on the samples of the classes that it had there."""
+    after: TaskMetrics
+    drop: NotRequired[float]
+    """How far its accuracy on those samples has fallen. A gain is negative."""
+    classes: NotRequired[dict[str, ClassComparison]]
+
+
+class Comparison(TypedDict):
+    """The results of the version in use, against those of another."""
+
+    version: int
+    """The other version."""
+    tasks: dict[str, TaskComparison]
+    """Those that both versions have."""
+    failed: list[str]
+    """The tasks whose drop is over `max_drop`."""
 
 
 class Metrics(TaskMetrics):
-    """The mean over tasks of each metric, and each task's own."""
+    """The mean over tasks of each metric, the total of `samples`, and each task's own."""
 
     tasks: dict[str, TaskMetrics]
+    against: NotRequired[Comparison]
 
 
 class HistoryRecord(TypedDict):
@@ -111,9 +203,11 @@ class HistoryRecord(TypedDict):
 
     version: int
     time: str
-    action: Literal["learn", "replace", "remove", "rollback", "gc"]
+    action: Action
     tasks: list[str]
+    summary: str
+    """What an extension, a rename or a drop changed, in words."""
     to: int | None
-    """The version that a rollback restored."""
+    """The version that a rollback restored, or at which a pin holds the servers."""
     lost: bool
     """Whether `gc` has deleted files that the version needs."""

@@ -10,6 +10,7 @@ import sys
 import time
 from collections import defaultdict
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ from orchestrator.learning.options import LearnOptions
 from orchestrator.learning.pipeline import learn_tasks
 from orchestrator.progress import silent
 from orchestrator.store.bucket import Bucket
+from orchestrator.store.store import Store
 from workloads.classification.demo import draw_glyph, draw_shape
 
 EXPERTGATE = str(Path(sys.executable).with_name("expertgate"))
@@ -78,12 +80,19 @@ def agree(loss):
     return True
 
 
-def learn_here(root, name, data, confirm=decline, progress=silent, **options):
+def learned_record(root, name, data, confirm=decline, progress=silent, **options):
     """`learn` with all of its checks, but with the gates and the training in this process."""
-    context = Context(root, progress=progress)
-    options = LearnOptions(**options)
-    list(learn_tasks(context, {name: data}, options, confirm, start_backend=local_backend))
-    return context.snapshot().task(name)
+    context, options = Context(root, progress=progress), LearnOptions(**options)
+    [record] = learn_tasks(context, {name: data}, options, confirm, start_backend=local_backend)
+    return record
+
+
+def learn_here(root, name, *arguments, **options):
+    learned_record(root, name, *arguments, **options)
+    return Store(root).snapshot().task(name)
+
+
+extend_here = partial(learned_record, extend=True)
 
 
 def run(*arguments, **options):

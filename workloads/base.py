@@ -31,8 +31,12 @@ Advance: TypeAlias = Callable[[int], None]
 
 FOLDS = 5
 """The number of cross-validation folds."""
+MAX_TOP_K = 20
+"""The most answers that a user can ask for, for one input."""
 VALIDATION_ONLY = -1
 """The fold of samples in the user's own validation split. Nothing is fitted to them."""
+DROPPED = -1
+"""The new index of a class that is no longer there."""
 
 
 # Reading data
@@ -54,6 +58,8 @@ class Data:
     """Folders to take as classes, although they look like something else."""
     images: Path | None = None
     """For a table: the folder that holds the images that it names."""
+    known_classes: Sequence[str] = ()
+    """If it extends a task: that task's classes. It may then be as little as one sample."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,14 @@ class Sample:
         return cls(name, load)
 
 
+class LabelledSample(NamedTuple):
+    """A training sample as a task remembers it."""
+
+    fingerprint: int
+    """From `workloads.fingerprint.sample_fingerprint`."""
+    label: str
+
+
 @dataclass(frozen=True)
 class Survey:
     """A summary of a task's training data, made by reading it through before any training."""
@@ -92,6 +106,8 @@ class Survey:
     """Warnings for the user about other parts of the data that are not used."""
     fingerprint: str | None = None
     """A digest of the samples. Without one, the files at the data's path are hashed."""
+    labelled: Collection[LabelledSample] = ()
+    """The distinct training samples. Only a workload with `extensions` needs them."""
 
 
 Mapper: TypeAlias = Callable[
@@ -129,6 +145,20 @@ class GateData:
     """Warnings for the user about the data."""
     resolution: float | Tensor = 0
     """For a Gaussian gate: a floor on the standard deviation, of all features or of each."""
+    classes: Sequence[str] = ()
+    """The name of each group, if they are classes."""
+    names: Sequence[str] = ()
+    """With classes: each sample's name, by which one with a doubtful label is listed."""
+    fingerprints: Sequence[int] = ()
+    """With `extensions`: each sample's fingerprint."""
+    prior: ClassStatistics | None = None
+    """In an extension: the statistics of the samples learned before, in the same classes."""
+
+    def counts(self, mask: Tensor) -> Tensor:
+        """Count each group's samples among those that a mask selects, and those of the prior."""
+        if self.prior is None:
+            return self.groups[mask].bincount(minlength=int(self.groups.max()) + 1)
+        return self.groups[mask].bincount(minlength=len(self.prior.counts)) + self.prior.counts
 
 
 def validation_mask(folds: Tensor) -> Tensor:
@@ -265,6 +295,54 @@ class Trainer(Protocol):
         """Train the spec's objective, and leave it with the weights of its best epoch."""
 
 
+# Changing a task
+
+
+class ClassMapping(NamedTuple):
+    """A change to a task's list of classes."""
+
+    classes: Sequence[str]
+    """The names afterwards."""
+    targets: Sequence[int]
+    """Each old class's index among those, or DROPPED. Classes with one target are merged."""
+
+    @classmethod
+    def between(cls, old: Iterable[str], new: Sequence[str]) -> ClassMapping:
+        """Send each old name to its place among the new ones, and drop those that have none."""
+        index = {name: place for place, name in enumerate(new)}
+        return cls(new, [index.get(name, DROPPED) for name in old])
+
+
+@dataclass(frozen=True)
+class Extension:
+    """What some new data changes in a task."""
+
+    mapping: ClassMapping
+    added: Collection[LabelledSample]
+    """The samples to learn. The data's other training samples have been learned already."""
+    retracted: Mapping[int, Sequence[int]]
+    """For those whose label is corrected, by fingerprint: the old classes that counted them."""
+    statistics: ClassStatistics
+    """The gate's, before the change."""
+
+
+class Extensions(Protocol):
+    """Changes tasks that have classes, with none of their old data."""
+
+    def cache(
+        self, data: Data, extension: Extension, folder: Path, advance: Advance, mapper: Mapper
+    ) -> GateData:
+        """Do what `Workload.cache` does, for the added samples and the user's validation split.
+
+        `Workload.train` is then given this folder, with the task's old expert as the plan's parent.
+        """
+
+    def relabel(
+        self, expert: SavedExpert, mapping: ClassMapping, statistics: ClassStatistics
+    ) -> SavedExpert:
+        """Merge or drop an expert's classes. `statistics` are its gate's, after the change."""
+
+
 # Predicting and evaluating
 
 
@@ -284,9 +362,10 @@ class Expert(Protocol):
     def answer(self, encoding: Encoding, rows: Tensor) -> list[Json]:
         """Return a dictionary for each of `rows`, which are [some] indices into the batch.
 
-        Three keys are special, and all are optional. `confidence`, from 0 to 1, is the chance that
-        the answer is right if the task is: users see it as `label_confidence`. `pictures` maps
-        names to PNG files in base64. `error` says why this expert cannot answer for the input.
+        Four keys are special, and all are optional. `confidence`, from 0 to 1, is the chance that
+        the answer is right if the task is: users see it as `label_confidence`. `ranking` lists up
+        to MAX_TOP_K (label, confidence) pairs, best first. `pictures` maps names to PNG files in
+        base64. `error` says why this expert cannot answer for the input.
         """
 
 
@@ -325,6 +404,12 @@ class Families(Protocol):
         changed since that was trained. `others` are old tasks that join too, with their gates'
         statistics.
         """
+
+    def extend(self, family: SavedFamily, task: str, folder: Path) -> Weights:
+        """Return the family's weights once a member has been extended by the data in this cache."""
+
+    def relabel(self, family: SavedFamily, task: str, mapping: ClassMapping) -> Weights:
+        """Return the family's weights once a member's classes have been merged or dropped."""
 
     def load(self, family: SavedFamily) -> FamilyExpert:
         """Load a family for inference."""
@@ -388,6 +473,8 @@ class Workload(Protocol):
     """Which of Data's `exclude`, `as_class` and `images` it supports. The others are refused."""
     families: Families | None = None
     """Without this, close routes are settled in the gates' features alone."""
+    extensions: Extensions | None = None
+    """Without this, a task can only be replaced. It needs linear gates."""
 
     def __init__(self, settings: Json, weights: Weights) -> None:
         """Build the shared model from a store's Foundation. Nothing may be downloaded here."""

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workloads.base import Weights
+from workloads.base import DROPPED, ClassMapping, Weights
 from workloads.rows import Rows
 
 
@@ -68,6 +68,30 @@ class ClassStatistics:
             torch.stack([part.squares for part in parts]).sum(0),
         )
 
+    def including(self, features: Rows | Tensor, labels: Tensor, mask: Tensor) -> Self:
+        """Add the samples that a mask selects. Their labels are indices of these classes."""
+        return self + self._like(features, labels, mask) if mask.any() else self
+
+    def excluding(self, features: Tensor, labels: Tensor) -> Self:
+        """Subtract [samples, width] features that were added under these labels."""
+        return self - self._like(features, labels, None)
+
+    def relabel(self, mapping: ClassMapping) -> Self:
+        """Merge, drop, reorder or add classes.
+
+        A dropped class's scatter cannot be told from the rest, so the covariance stays as it is.
+        """
+        targets = torch.tensor(mapping.targets)
+        kept = targets != DROPPED
+        targets, sizes, old_means = targets[kept], self.counts[kept], self.means[kept]
+        counts = torch.zeros(len(mapping.classes)).index_add_(0, targets, sizes)
+        weighted = old_means * (sizes / counts[targets].clamp(min=1))[:, None]
+        means = torch.zeros(len(counts), weighted.shape[1]).index_add_(0, targets, weighted)
+        gaps, share = old_means - means[targets], float(sizes.sum()) / max(1, self.samples)
+        weights = torch.cat([torch.full((len(self.factor),), share), sizes])
+        factor = _factorise(torch.cat([self.factor, gaps]), weights, len(self.factor))
+        return type(self)(counts, means, factor, share * self.squares + sizes @ gaps.square())
+
     def __add__(self, other: Self) -> Self:
         return self._combine(other, 1)
 
@@ -98,6 +122,14 @@ class ClassStatistics:
     def load(cls, weights: Weights, prefix: str = "") -> Self:
         """Read the tensors of `save`."""
         return cls(*(weights[prefix + field.name].float() for field in fields(cls)))
+
+    def _like(self, features: Rows | Tensor, labels: Tensor, mask: Tensor | None) -> Self:
+        """Compute other samples' statistics, with these classes and this rank."""
+        own = self.of(features, labels, len(self.factor), mask)
+        absent = len(self.counts) - len(own.counts)
+        return replace(
+            own, counts=F.pad(own.counts, (0, absent)), means=F.pad(own.means, (0, 0, 0, absent))
+        )
 
     def _combine(self, other: Self, sign: int) -> Self:
         """Apply the pairwise update of Chan, Golub and LeVeque (1979) to every class."""

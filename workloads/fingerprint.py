@@ -17,16 +17,17 @@ class Fingerprint:
 
     def add(self, content: Path | bytes, *metadata: object) -> None:
         """Add one sample's file or bytes, with any metadata that matters, such as its label."""
-        if isinstance(content, Path):
-            with content.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256")
-        else:
-            digest = hashlib.sha256(content)
+        digest = _digest(content)
         digest.update(json.dumps(metadata).encode())
         self._total += int.from_bytes(digest.digest())
 
     def __str__(self) -> str:
         return hashlib.sha256(str(self._total).encode()).hexdigest()[:32]
+
+
+def sample_fingerprint(content: Path | bytes) -> int:
+    """Return the first 64 bits of the SHA-256 of a sample's file or bytes, as a signed integer."""
+    return int.from_bytes(_digest(content).digest()[:8], signed=True)
 
 
 def fingerprint_files(data: Data) -> str | None:
@@ -39,3 +40,10 @@ def fingerprint_files(data: Data) -> str | None:
     for path in filter(Path.is_file, walk(root) if root.is_dir() else [root]):
         fingerprint.add(path, str(path.relative_to(root)), sorted(data.columns.items()))
     return str(fingerprint)
+
+
+def _digest(content: Path | bytes) -> "hashlib._Hash":
+    if isinstance(content, Path):
+        with content.open("rb") as file:
+            return hashlib.file_digest(file, "sha256")
+    return hashlib.sha256(content)

@@ -2,7 +2,7 @@
 
 import random
 import shutil
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -58,13 +58,13 @@ def _pairs(data: Path) -> Iterator[Pair]:
     tasks = image_tasks(data)
     for name in ("birds", "cars", "flowers", "groceries", "mnist", "signs"):
         whole = tasks[name]
-        yield Pair("twins", name, _samples(whole, 0, 0.5), _samples(whole, 0.5, 1))
+        yield Pair("twins", name, whole.slice(0, 0.5), whole.slice(0.5, 1))
     for name in ("aircraft", "letters"):
         whole = tasks[name]
-        yield Pair("uneven twins", name, _samples(whole, 0, 0.25), _samples(whole, 0.25, 1))
+        yield Pair("uneven twins", name, whole.slice(0, 0.25), whole.slice(0.25, 1))
     for name in ("birds", "cars", "flowers", "signs"):
         small = _classes(tasks[name], 0, 3)
-        small = _samples(small, 0, 3 * 12 / len(small.train))
+        small = small.slice(0, 3 * 12 / len(small.train))
         yield Pair("small beside large", name, small, _classes(tasks[name], 3, 13))
     for name in ("birds", "cars", "letters"):
         yield Pair("siblings", name, _classes(tasks[name], 0, 10), _classes(tasks[name], 10, 20))
@@ -72,7 +72,7 @@ def _pairs(data: Path) -> Iterator[Pair]:
     yield Pair("siblings", "cifar100", first, second)
     for name in ("aircraft", "flowers"):
         one, other = _classes(tasks[name], 0, 9), _classes(tasks[name], 6, 15)
-        yield Pair("some classes shared", name, _samples(one, 0, 0.5), _samples(other, 0.5, 1))
+        yield Pair("some classes shared", name, one.slice(0, 0.5), other.slice(0.5, 1))
     cars = tasks["cars"]
     yield Pair("some images shared", "cars", _classes(cars, 0, 10), _classes(cars, 0, 12))
     for names in [("scenes", "landscapes"), ("aircraft", "airliners"), ("digits", "letters")]:
@@ -81,17 +81,6 @@ def _pairs(data: Path) -> Iterator[Pair]:
 
 def _classes(task: TaskData, start: int, stop: int) -> TaskData:
     return task.only(random.Random(0).sample(task.classes, len(task.classes))[start:stop])
-
-
-def _samples(task: TaskData, start: float, stop: float) -> TaskData:
-    """Keep this fraction range of each class's training images."""
-    sizes, train = Counter(label for _, label in task.train), []
-    seen: Counter[str] = Counter()
-    for image, label in task.train:
-        if start <= seen[label] / sizes[label] < stop:
-            train.append((image, label))
-        seen[label] += 1
-    return TaskData(train, task.test)
 
 
 def _both_orders(store: Store, pair: Pair) -> Iterator[Measured]:

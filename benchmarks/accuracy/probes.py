@@ -41,20 +41,16 @@ class Probes:
     def __init__(self, root: Path, stream: Stream) -> None:
         self._store, self._stream = Store(root), stream
         self._experts = ExpertCache(self._store, load_workload(self._store))
-        self._latest = self._predictor(len(stream), self._experts)
+        self._latest = self._predictor(len(stream))
 
     def after_each_task(self) -> list[Metrics]:
         """Evaluate each version on the tasks learned by then, from one backbone pass."""
-        workload = load_workload(self._store)
-        encode = workload.encode
-        # Every version has the same backbone, so each is given encodings in place of inputs.
-        workload.encode = lambda prepared: prepared[0]  # type: ignore[method-assign]
-        experts = ExpertCache(self._store, workload)
-        predictors = [self._predictor(n + 1, experts) for n in range(len(self._stream))]
+        encode = self._experts.workload.encode
+        predictors = [self._predictor(n + 1) for n in range(len(self._stream))]
         versions = [(predictor, Evaluation(predictor)) for predictor in predictors]
         for index, (task, data) in enumerate(self._stream.items()):
             for inputs, truths in self._batches(data.test):
-                encoded = [encode(inputs)] * len(inputs)
+                encoded = encode(inputs)
                 for predictor, evaluation in versions[index:]:
                     evaluation.add(task, predictor.predict_all(encoded), truths)
         return [evaluation.metrics() for _, evaluation in versions]
@@ -113,8 +109,8 @@ class Probes:
             rows.append({"images": name, "routing": fmean(routed), "rejected": fmean(rejected)})
         return rows
 
-    def _predictor(self, version: int, experts: ExpertCache) -> Predictor:
-        return Predictor(self._store.snapshot(version), Router(self._store.root), experts)
+    def _predictor(self, version: int) -> Predictor:
+        return Predictor(self._store.snapshot(version), Router(self._store.root), self._experts)
 
     def _routes(self, features: Tensor, candidates: Candidates = ()) -> list[Route]:
         version = self._latest.snapshot.version

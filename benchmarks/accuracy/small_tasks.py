@@ -6,7 +6,7 @@ from statistics import fmean
 
 from benchmarks.accuracy.in_process import evaluate, learn
 from benchmarks.accuracy.streams import TaskData, image_tasks
-from benchmarks.tables import Row, Tables
+from benchmarks.tables import Row, Tables, with_mean
 from orchestrator import Ensemble
 from orchestrator.progress import Progress, begin
 
@@ -41,7 +41,7 @@ def few_shot(data: Path, root: Path, progress: Progress) -> Tables:
         }
         for name, task in tasks.items()
     ]
-    return {"Few-shot": _with_mean(rows)}
+    return {"Few-shot": with_mean(rows)}
 
 
 def siblings(data: Path, root: Path, progress: Progress) -> Tables:
@@ -63,7 +63,7 @@ def siblings(data: Path, root: Path, progress: Progress) -> Tables:
                 tested = {part if part in stream else "both": own}
                 row[f"{part}: {title}"] = evaluate(store, tested)["accuracy"]
         rows.append(row)
-    return {"A small task beside a sibling": _with_mean(rows)}
+    return {"A small task beside a sibling": with_mean(rows)}
 
 
 def left_out_classes(data: Path, root: Path, progress: Progress) -> Tables:
@@ -85,9 +85,4 @@ def left_out_classes(data: Path, root: Path, progress: Progress) -> Tables:
                 (caught if label == left_out else rejected).append(not record["known"])
         rows.append({"task": name, "caught": fmean(caught), "rejected": fmean(rejected)})
         advance(1)
-    return {"A class left out": _with_mean(rows)}
-
-
-def _with_mean(rows: list[Row]) -> list[Row]:
-    means = {key: fmean(row[key] for row in rows) for key in rows[0] if key != "task"}
-    return [*rows, {"task": "mean"} | means]
+    return {"A class left out": with_mean(rows)}

@@ -1,6 +1,7 @@
 """Streams of tasks, as encoded images in memory, so that every method reads the same ones."""
 
 import random
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -40,6 +41,16 @@ class TaskData:
         classes = self.shuffled_classes(order)
         return {f"part {part + 1}": self.only(classes[part::parts]) for part in range(parts)}
 
+    def slice(self, start: float, stop: float) -> "TaskData":
+        """Keep this fraction range of each class's training images."""
+        sizes, train = Counter(label for _, label in self.train), []
+        seen: Counter[str] = Counter()
+        for image, label in self.train:
+            if start <= seen[label] / sizes[label] < stop:
+                train.append((image, label))
+            seen[label] += 1
+        return TaskData(train, self.test)
+
     def few(self, each: int) -> "TaskData":
         """Keep the first few training images of each class."""
         by_class = ([pair for pair in self.train if pair[1] == name] for name in self.classes)
@@ -53,14 +64,21 @@ def image_tasks(data: Path, names: Iterable[str] | None = None) -> Stream:
     """Read the named tasks or, by default, all of them in alphabetical order."""
     folder = data / "images"
     names = names or sorted(path.name for path in folder.iterdir())
-    return {
-        name: TaskData(_pairs(folder / name, "train"), _pairs(folder / name, "test"))
-        for name in names
-    }
+    return {name: _task(folder / name) for name in names}
 
 
 def cifar(data: Path) -> TaskData:
-    return TaskData(_pairs(data / "cifar100", "train"), _pairs(data / "cifar100", "test"))
+    return _task(data / "cifar100")
+
+
+def pacs(data: Path) -> Stream:
+    """The same classes in four styles."""
+    styles = ("photo", "art_painting", "cartoon", "sketch")
+    return {style: _task(data / "pacs" / style) for style in styles}
+
+
+def _task(path: Path) -> TaskData:
+    return TaskData(_pairs(path, "train"), _pairs(path, "test"))
 
 
 def _pairs(path: Path, split: Split) -> Pairs:

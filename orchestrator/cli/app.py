@@ -90,6 +90,8 @@ PANELS: dict[str, list[Callable[..., None]]] = {
         maintenance.history,
         maintenance.remove,
         maintenance.rollback,
+        maintenance.pin,
+        maintenance.unpin,
         maintenance.check,
         maintenance.gc,
     ],
@@ -97,3 +99,8 @@ PANELS: dict[str, list[Callable[..., None]]] = {
 for panel, commands in PANELS.items():
     for command in commands:
         app.command(cls=_Command, rich_help_panel=panel)(command)
+
+classes = typer.Typer(no_args_is_help=True, help="Rename, merge or drop a task's classes.")
+for command in (maintenance.rename, maintenance.drop):
+    classes.command(cls=_Command)(command)
+app.add_typer(classes, name="classes", rich_help_panel="Maintain")

@@ -15,10 +15,11 @@ from rich import box, filesize
 from rich.console import Console
 from rich.table import Table
 
-from orchestrator.schemas import HistoryRecord, Metrics, PredictionRecord, TaskRecord
+from orchestrator.schemas import Comparison, HistoryRecord, Metrics, PredictionRecord, TaskRecord
 from workloads.base import Json
 
 NAMED_CLASSES = 10
+NAMED_SUSPECTS = 20
 METHODS = {
     "lwf": "tuned by Learning without Forgetting",
     "finetune": "fine-tuned",
@@ -66,16 +67,28 @@ def store_created(store: Json) -> None:
 
 def task_learned(task: TaskRecord) -> None:
     """Print a short summary of a new task. `tasks --json` and the report have the reasons."""
+    name, change = task["name"], task.get("extension")
     if task.get("unchanged"):
-        _print(
-            f"Skipped {task['name']}: already learned from this data. --replace learns it again."
-        )
+        again = "" if change else " --replace learns it again."
+        _print(f"Skipped {name}: already learned from this data.{again}")
         return
-    _print(f"Learned {task['name']} from {task['samples']} samples.")
+    if change:
+        _print(f"Extended {name} to {task['samples']} samples.")
+        _print_indented(
+            "Samples: {added} new, {corrected} with a corrected label, "
+            "{already_learned} already learned".format_map(change)
+        )
+        for kind, names in {
+            "New": change["new_classes"],
+            "Emptied": change["emptied_classes"],
+        }.items():
+            if names:
+                _print_indented(f"{kind} classes: {_some(names)}")
+    else:
+        _print(f"Learned {name} from {task['samples']} samples.")
     if classes := task.get("classes"):
-        names = ", ".join(classes[:NAMED_CLASSES] + ["..."] * (len(classes) > NAMED_CLASSES))
-        _print_indented(f"{len(classes)} classes: {names}")
-    _print_indented(f"Expert: {_method(task)}")
+        _print_indented(f"{len(classes)} classes: {_some(classes)}")
+    _print_indented(f"Expert: {task['reason'] if change else _method(task)}")
     if task["family"]:
         _print_indented(f"Family {task['family']}: it shares an adapter with look-alike tasks")
     if interval := task.get("validation_interval"):
@@ -84,6 +97,16 @@ def task_learned(task: TaskRecord) -> None:
             f"Balanced accuracy: {accuracy:.0%} on {samples} held-out samples "
             f"(95% interval {interval[0]:.0%} to {interval[1]:.0%})"
         )
+    if suspects := task.get("suspects"):
+        _print_indented(f"Labels that look wrong: {len(suspects)}. Correct any with --extend.")
+        for each in suspects[:NAMED_SUSPECTS]:
+            _print("    {input}  is {label}, looks like {suggested}".format_map(each))
+        if len(suspects) > NAMED_SUSPECTS:
+            _print("    With --json, learn lists them all.")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:NAMED_CLASSES] + ["..."] * (len(names) > NAMED_CLASSES))
 
 
 def _method(task: TaskRecord) -> str:
@@ -115,24 +138,70 @@ def prediction(record: PredictionRecord, as_paths: bool = False) -> None:
     if "error" in record:
         return
     answer: Mapping[str, Any] = record.get("nearest") or record
-    shown = (value for key, value in answer.items() if key not in ("input", "label_confidence"))
+    hidden = ("input", "label_confidence", "novelty")
+    shown = (value for key, value in answer.items() if key not in hidden)
     values = [_cell(value) for value in shown if isinstance(value, str | float)]
     if pictures := answer.get("pictures"):
         values += pictures.values() if as_paths else ["(for its pictures, add --pictures DIR)"]
     line = "  ".join(values)
     _print(f"{record['input']}  {line if record['known'] else f'unknown (nearest: {line})'}")
+    for other in record.get("top", [])[1:]:
+        _print("  or  {task}  {label}  {confidence:.2f}".format_map(other))
 
 
 def evaluation(metrics: Metrics) -> None:
     """Print a table of metrics, with a row for each task."""
     means: Mapping[str, Any] = metrics
-    names = [name for name in means if name != "tasks"]
+    names = [name for name in means if name not in ("tasks", "samples", "against")]
     headers = [name.removesuffix("_accuracy").replace("_", " ") for name in names]
     rows = [
-        [task, *(f"{own[n]:.3f}" if n in own else "-" for n in names)]
+        [task, *(f"{own[n]:.3f}" if n in own else "-" for n in names), str(own["samples"])]
         for task, own in means["tasks"].items()
     ]
-    _table(["task", *headers], rows, ["mean", *(f"{means[name]:.3f}" for name in names)])
+    last = ["mean", *(f"{means[name]:.3f}" for name in names), str(means["samples"])]
+    _table(["task", *headers, "samples"], rows, last)
+    if "against" in metrics:
+        _comparison(metrics["against"])
+    elif len(metrics["tasks"]) == 1 and (
+        classes := next(iter(means["tasks"].values())).get("classes")
+    ):
+        _print("")
+        keys = ["precision", "recall", "f1", "support"]
+        _table(
+            ["class", *keys],
+            ([name, *(_cell(own[key]) for key in keys)] for name, own in classes.items()),
+        )
+
+
+def _comparison(against: Comparison) -> None:
+    """Print each task's accuracy in both versions, and each class whose recall has changed."""
+
+    def cells(before: float, drop: float, samples: int) -> list[str]:
+        return [f"{before:.3f}", f"{abs(before - drop):.3f}", f"{0 - drop:+.3f}", str(samples)]
+
+    rows = []
+    for task, own in against["tasks"].items():
+        before: Mapping[str, Any] = own["before"]
+        after: Mapping[str, Any] = own["after"]
+        if "drop" in own:
+            rows.append(
+                [task, "accuracy", *cells(before["accuracy"], own["drop"], before["samples"])]
+            )
+        else:
+            rows += [
+                [task, name, *cells(value, value - after[name], before["samples"])]
+                for name, value in before.items()
+                if isinstance(value, float)
+            ]
+        changed = sorted(own.get("classes", {}).items(), key=lambda item: -item[1]["drop"])
+        rows += [
+            ["", f"recall of {name}", *cells(row["before"], row["drop"], row["support"])]
+            for name, row in changed
+            if row["drop"]
+        ]
+    _print("")
+    _print(f"On the tasks and classes that version {against['version']} has too:")
+    _table(["task", "metric", f"version {against['version']}", "now", "change", "samples"], rows)
 
 
 def tasks(described: list[TaskRecord]) -> None:
@@ -156,16 +225,24 @@ def history(entries: list[HistoryRecord]) -> None:
 
 
 def new_version(entry: HistoryRecord) -> None:
-    """Print the result of `remove` or `rollback`."""
+    """Print the change that a command has made."""
     _print(f"Version {entry['version']}: {_change(entry)}.")
-    _print(f"To undo it: expertgate rollback {entry['version'] - 1}")
+    if entry["action"] != "unpin":
+        undo = "unpin" if entry["action"] == "pin" else f"rollback {entry['version'] - 1}"
+        _print(f"To undo it: expertgate {undo}")
+
+
+def pin_reminder(pinned: int | None) -> None:
+    """Say that a change has not gone live, if servers are pinned."""
+    if pinned is not None:
+        _print_error(f"Servers stay at version {pinned} until: expertgate unpin")
 
 
 def _change(entry: HistoryRecord) -> str:
     subject = ", ".join(entry["tasks"]) if entry["to"] is None else f"to version {entry['to']}"
-    return f"{entry['action']} {subject}".strip() + (
-        " (its files are deleted)" if entry["lost"] else ""
-    )
+    summary = f": {entry['summary']}" if entry["summary"] else ""
+    lost = " (its files are deleted)" if entry["lost"] else ""
+    return f"{entry['action']} {subject}".strip() + summary + lost
 
 
 def check_results(found: Json) -> None:
@@ -196,7 +273,9 @@ def gc_plan(plan: Json) -> None:
     """Print what `gc` is about to delete."""
     _print_error(f"This will delete {_amount(plan)}.")
     if plan["versions"]:
-        _print_error(f"Tasks that lose files, as removed or replaced: {', '.join(plan['tasks'])}.")
+        _print_error(
+            f"Tasks that lose files, as removed, changed or replaced: {', '.join(plan['tasks'])}."
+        )
         _print_error(
             f"Versions that can then be neither used nor restored: {_runs(plan['versions'])}."
         )

@@ -13,6 +13,7 @@ from orchestrator.cli import display
 from orchestrator.cli.options import (
     DEFAULT_STORE,
     Address,
+    Against,
     AsClass,
     AsJson,
     At,
@@ -30,6 +31,7 @@ from orchestrator.cli.progress import ProgressDisplay
 from orchestrator.ensemble import Ensemble
 from orchestrator.schemas import PredictionRecord
 from orchestrator.serving.settings import CACHE_MB, TIMEOUT
+from workloads.base import MAX_TOP_K
 
 
 def predict(
@@ -41,6 +43,13 @@ def predict(
     reject: Annotated[
         bool, Option(help="Call an input unknown if its best gate does not recognise it.")
     ] = True,
+    reject_rate: Annotated[
+        float | None,
+        Option(min=0, max=1, metavar="F", help="The share of familiar inputs to call unknown."),
+    ] = None,
+    top_k: Annotated[
+        int | None, Option(min=1, max=MAX_TOP_K, metavar="K", help="List the K likeliest answers.")
+    ] = None,
     output: Annotated[
         Path | None, Option(metavar="FILE", help="Write to a .jsonl, .csv or .parquet file.")
     ] = None,
@@ -72,6 +81,8 @@ def predict(
             *inputs,
             task=task or None,
             reject=reject,
+            reject_rate=reject_rate,
+            top_k=top_k,
             workers=workers,
             gpu=gpu,
             **read_options(columns, exclude, images),
@@ -102,6 +113,11 @@ def predict(
 
 def evaluate(
     data: Data,
+    against: Against = None,
+    max_drop: Annotated[
+        float | None,
+        Option(min=0, metavar="F", help="Fail if a task's accuracy has fallen by more, as 0.01."),
+    ] = None,
     columns: Columns = None,
     exclude: Exclude = None,
     as_class: AsClass = None,
@@ -117,13 +133,18 @@ def evaluate(
         ensemble = Ensemble.open(
             store, at=at, address=address, gate_actors=gate_actors, progress=progress
         )
-        metrics = ensemble.evaluate(*data, **read_options(columns, exclude, images, as_class))
+        reading = read_options(columns, exclude, images, as_class)
+        metrics = ensemble.evaluate(*data, against=against, max_drop=max_drop, **reading)
     (display.json if as_json else display.evaluation)(metrics)
+    if "against" in metrics and (failed := metrics["against"]["failed"]):
+        display.fail(f"Accuracy has fallen by more than {max_drop:g} in: {', '.join(failed)}.")
+        raise typer.Exit(1)
 
 
 def report(
     data: Annotated[list[str] | None, Argument(help="Test data, as for `evaluate`.")] = None,
     output: Annotated[Path, Option(metavar="FILE.html")] = Path("report.html"),
+    against: Against = None,
     columns: Columns = None,
     exclude: Exclude = None,
     as_class: AsClass = None,
@@ -139,9 +160,8 @@ def report(
         ensemble = Ensemble.open(
             store, at=at, address=address, gate_actors=gate_actors, progress=progress
         )
-        written = ensemble.report(
-            *data or (), output=output, **read_options(columns, exclude, images, as_class)
-        )
+        reading = read_options(columns, exclude, images, as_class)
+        written = ensemble.report(*data or (), output=output, against=against, **reading)
     (display.json if as_json else display.report_written)({"report": str(written)})
 
 

@@ -107,6 +107,9 @@ def learn(
     replace: Annotated[
         bool, Option("--replace", help="Let a task take the place of one with its name.")
     ] = False,
+    extend: Annotated[
+        bool, Option("--extend", help="Add classes or samples to a task, and correct its labels.")
+    ] = False,
     yes: Yes = False,
     columns: Columns = None,
     exclude: Exclude = None,
@@ -142,7 +145,7 @@ def learn(
                 with progress.paused():
                     display.data_warning(task, note)
 
-        options |= {"replace": replace, "confirm": confirm, "warn": warn}
+        options |= {"replace": replace, "extend": extend, "confirm": confirm, "warn": warn}
         for task in ensemble.iter_learn(*data, **options):
             with progress.paused():
                 (display.json if as_json else display.task_learned)(task)
@@ -151,6 +154,7 @@ def learn(
                     warn(task["name"], note)
                 with progress.paused():
                     display.task_warnings(task)
+    display.pin_reminder(ensemble.pinned)
 
 
 def submit(

@@ -1,5 +1,6 @@
-"""The commands that list, undo, verify and reclaim."""
+"""The commands that list, edit, pin, undo, verify and reclaim."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -15,8 +16,13 @@ from orchestrator.cli.options import (
 )
 from orchestrator.cli.progress import ProgressDisplay
 from orchestrator.ensemble import Ensemble
+from orchestrator.learning.confirmation import Confirm
+from orchestrator.schemas import HistoryRecord
 from workloads.base import Json
 from workloads.errors import ExpertGateError
+
+TaskName = Annotated[str, Argument(help="The task's name.")]
+Version = Annotated[int, Argument(min=0, metavar="N", help="A version that `history` lists.")]
 
 
 def tasks(store: StorePath = DEFAULT_STORE, at: At = None, as_json: AsJson = False) -> None:
@@ -30,21 +36,55 @@ def history(store: StorePath = DEFAULT_STORE, as_json: AsJson = False) -> None:
 
 
 def remove(
-    task: Annotated[str, Argument(help="The task's name.")],
+    task: TaskName,
     store: StorePath = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> None:
     """Take a task out of the ensemble. Its children stay whole, and `rollback` brings it back."""
-    (display.json if as_json else display.new_version)(Ensemble.open(store).remove(task))
+    _change(store, as_json, lambda ensemble: ensemble.remove(task))
 
 
 def rollback(
-    number: Annotated[int, Argument(min=0, metavar="N", help="A version that `history` lists.")],
+    number: Version,
     store: StorePath = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> None:
     """Make a new version of the store that equals version N."""
-    (display.json if as_json else display.new_version)(Ensemble.open(store).rollback(number))
+    _change(store, as_json, lambda ensemble: ensemble.rollback(number))
+
+
+def pin(number: Version, store: StorePath = DEFAULT_STORE, as_json: AsJson = False) -> None:
+    """Hold every server on the store at version N, with no restart."""
+    _change(store, as_json, lambda ensemble: ensemble.pin(number))
+
+
+def unpin(store: StorePath = DEFAULT_STORE, as_json: AsJson = False) -> None:
+    """Let servers follow the latest version again."""
+    _change(store, as_json, Ensemble.unpin)
+
+
+def rename(
+    task: TaskName,
+    old: Annotated[str, Argument(help="The class's name.")],
+    new: Annotated[str, Argument(help="Its new name, or the class to merge it into.")],
+    yes: Yes = False,
+    store: StorePath = DEFAULT_STORE,
+    as_json: AsJson = False,
+) -> None:
+    """Rename a class, or merge it into another."""
+    confirm = _confirm(yes)
+    _change(store, as_json, lambda own: own.classes.rename(task, old, new, confirm=confirm))
+
+
+def drop(
+    task: TaskName,
+    name: Annotated[str, Argument(metavar="CLASS", help="The class's name.")],
+    yes: Yes = False,
+    store: StorePath = DEFAULT_STORE,
+    as_json: AsJson = False,
+) -> None:
+    """Forget a class."""
+    _change(store, as_json, lambda own: own.classes.drop(task, name, confirm=_confirm(yes)))
 
 
 def check(store: StorePath = DEFAULT_STORE, as_json: AsJson = False) -> None:
@@ -61,7 +101,7 @@ def gc(
     store: StorePath = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> None:
-    """Delete the files of removed and replaced tasks, for good. It asks first."""
+    """Delete the files that only old versions need, for good. It asks first."""
     with ProgressDisplay() as progress:
 
         def confirm(plan: Json) -> bool:
@@ -75,3 +115,14 @@ def gc(
         raise ExpertGateError(
             "Nothing was deleted. To go on without being asked, add --yes.", "confirmation_required"
         )
+
+
+def _confirm(yes: bool) -> Confirm:
+    return lambda loss: yes or display.confirm(loss)
+
+
+def _change(store: str, as_json: bool, make: Callable[[Ensemble], HistoryRecord]) -> None:
+    entry = make(ensemble := Ensemble.open(store))
+    (display.json if as_json else display.new_version)(entry)
+    if entry["action"] != "pin":
+        display.pin_reminder(ensemble.pinned)

@@ -32,6 +32,9 @@ Gpu = Annotated[
     bool | None, Option(help="Give each worker a GPU. Default: if the cluster has any.")
 ]
 At = Annotated[int | None, Option(min=0, metavar="N", help="Use this version of the store.")]
+Against = Annotated[
+    int | None, Option(min=0, metavar="N", help="Compare with this version of the store.")
+]
 Yes = Annotated[bool, Option("--yes", help="Go on without asking, though something is lost.")]
 Columns = Annotated[
     list[str] | None,

@@ -9,6 +9,7 @@ from itertools import islice
 import jinja2
 
 from orchestrator.evaluation.metrics import Evaluation
+from orchestrator.schemas import Comparison
 from orchestrator.store.records import Snapshot, Task
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert
@@ -16,7 +17,7 @@ from workloads.base import Figure, Json
 from workloads.registry import find_workload
 
 MAX_GRID = 40
-"""Beyond this many tasks, the two grids show those that are most often confused or related."""
+"""Beyond this many tasks or classes, a grid shows those that are most often confused or related."""
 
 
 def illustrate(
@@ -37,6 +38,7 @@ def render_report(
     store: Json,
     snapshot: Snapshot,
     evaluation: Evaluation | None,
+    comparison: Comparison | None,
     figures: Mapping[str, list[Figure]],
 ) -> str:
     """Return the report's HTML. `store` is what `Ensemble.describe` returns, with a name."""
@@ -61,9 +63,17 @@ def render_report(
         families=snapshot.families.values(),
         relatedness=_grid({name: _relatives(snapshot, name) for name in snapshot.tasks}),
         evaluation=evaluation,
+        comparison=comparison,
+        class_confusion=_class_confusion(evaluation) if evaluation else {},
         figures=figures,
         confusion=_grid(evaluation.confusion()) if evaluation else None,
     )
+
+
+def _class_confusion(evaluation: Evaluation) -> dict[str, Json]:
+    tasks = islice(evaluation.confusion(), MAX_GRID)
+    counts = {task: evaluation.classes.within(task, "(another task)") for task in tasks}
+    return {task: _grid(own) for task, own in counts.items() if own}
 
 
 def _relatives(snapshot: Snapshot, name: str) -> dict[str, float]:
@@ -72,7 +82,7 @@ def _relatives(snapshot: Snapshot, name: str) -> dict[str, float]:
 
 
 def _grid(cells: Mapping[str, Mapping[str, float]]) -> Json:
-    """Lay out a task-by-task table, keeping the tasks with the largest off-diagonal values."""
+    """Lay out a square table, keeping the names with the largest off-diagonal values."""
     strength = dict.fromkeys(cells, -float("inf"))
     for row, values in cells.items():
         for column, value in values.items():

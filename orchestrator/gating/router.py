@@ -186,8 +186,12 @@ def _route(features: Tensor, gates: _Lookup) -> list[Route | ExpertGateError]:
     def test_novelty(task: str | None, rows: list[int]) -> list[Route | ExpertGateError]:
         if task is None:
             return [routes[row] for row in rows]
-        known = kind.is_known(gates.weights(gates.file(task)), features[rows]).tolist()
-        return [cast(Route, routes[r])._replace(known=k) for r, k in zip(rows, known, strict=True)]
+        known, ranks = kind.novelty(gates.weights(gates.file(task)), features[rows])
+        novelties = [None] * len(rows) if ranks is None else ranks.tolist()
+        return [
+            cast(Route, routes[row])._replace(known=is_known, novelty=novelty)
+            for row, is_known, novelty in zip(rows, known.tolist(), novelties, strict=True)
+        ]
 
     tested = [route.contenders[0] if isinstance(route, Route) else None for route in routes]
     return _by_group(tested, test_novelty)

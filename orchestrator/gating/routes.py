@@ -51,6 +51,8 @@ class Route(NamedTuple):
     """Replaces the winner's probability, for gates whose probabilities are not calibrated."""
     known: bool = True
     """Whether the input is in-distribution for the first contender's gate."""
+    novelty: float | None = None
+    """The share of that gate's own inputs that are more familiar, if the gate can say."""
 
     def select(self, confidences: Mapping[str, float]) -> Selection:
         """Select a task, given the confidence of each contender's expert."""

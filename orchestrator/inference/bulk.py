@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import chain
 
 from orchestrator.gating.actors import GatePool
-from orchestrator.gating.routes import Candidates
 from orchestrator.inference.experts import ExpertCache
+from orchestrator.inference.options import PredictOptions
 from orchestrator.inference.predictor import Predictor
 from orchestrator.runtime.ray_data import map_batches
 from orchestrator.runtime.workers import Workers
@@ -28,8 +28,7 @@ class BulkPrediction:
     root: PathOrUrl
     version: Version
     gate_actors: int | None
-    candidates: Candidates
-    reject: bool
+    options: PredictOptions
 
     def stream(self, samples: Iterable[Sample], workers: Workers) -> Iterator[PredictionRecord]:
         """Yield a record for each sample, in order."""
@@ -43,4 +42,4 @@ class BulkPrediction:
         return Predictor(store.snapshot(self.version.number), gates, experts)
 
     def _predict(self, predictor: Predictor, batch: Sequence[Sample]) -> list[PredictionRecord]:
-        return list(predictor.stream(batch, self.candidates, self.reject))
+        return list(predictor.stream(batch, self.options))

@@ -69,7 +69,7 @@ class ExpertCache:
             saved = load_family(self.store, snapshot, family)
             return _Loaded(self.workload.families.load(saved), _size(saved.weights))
 
-        key = family.file, json.dumps(family.members)
+        key = family.file, json.dumps({m: snapshot.tasks[m].classes for m in family.members})
         return self._start(key, load, f"the model of family {family.number}")
 
     def in_rounds(self, tasks: Iterable[Task]) -> Iterator[dict[str, Expert | Exception]]:

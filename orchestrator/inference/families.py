@@ -15,10 +15,11 @@ MIN_DOUBT = 0.03
 
 
 class Settled(NamedTuple):
-    """A route whose one contender is the member that its family chose, with that task's answer."""
+    """A route whose one contender is the member that its family chose."""
 
     route: Route
-    answer: Json
+    answers: dict[str, Json]
+    """Of that member and of the next likeliest."""
 
 
 def contested_rows(snapshot: Snapshot, routes: Mapping[int, Route]) -> dict[Family, list[int]]:
@@ -47,5 +48,5 @@ def settle(
     settled = {}
     for (row, route), reply in zip(routes.items(), replies, strict=True):
         route = route.settle(members, {task: each.odds for task, each in reply.items()})
-        settled[row] = Settled(route, reply[route.contenders[0]].answer)
+        settled[row] = Settled(route, {task: each.answer for task, each in reply.items()})
     return settled

@@ -1,45 +1,22 @@
 """The prediction path: encode, route, run the experts, select."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, as_completed
-from itertools import chain
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import as_completed
+from typing import Any, cast
 
-from orchestrator.gating.routes import Candidates, Gates, Route, Selection
+from orchestrator.gating.routes import Gates, as_candidates
 from orchestrator.inference.experts import ExpertCache
-from orchestrator.inference.families import contested_rows, settle
+from orchestrator.inference.options import DEFAULTS, PredictOptions
+from orchestrator.inference.pending import PendingBatch, Query, Results
+from orchestrator.inference.prediction import Prediction
 from orchestrator.schemas import PredictionRecord
-from orchestrator.store.records import Family, Snapshot
-from workloads.base import Encoding, Expert, FamilyExpert, Json, Sample
+from orchestrator.store.records import Snapshot
+from workloads.base import Encoding, Expert, Json, Sample
 from workloads.batching import batched
 from workloads.errors import ExpertGateError
 
 log = logging.getLogger(__name__)
-
-
-class Prediction(NamedTuple):
-    """The result for one input."""
-
-    selection: Selection
-    answer: Json
-    """The selected expert's answer, as it gave it."""
-    known: bool
-    encoding: Encoding
-    """The input's whole batch, so that evaluation can ask another expert without a second pass."""
-
-    def task_and_answer(self) -> Json:
-        """Return the answer as users see it: with its task, and the joint `confidence`."""
-        shown = {"task": self.selection.task, **self.answer}
-        if (given_task := shown.get("confidence")) is None:
-            return shown
-        joint = round(self.selection.task_confidence * given_task, 4)
-        return shown | {"confidence": joint, "label_confidence": given_task}
-
-
-Results = dict[int, Prediction | Exception]
-"""Some rows of a batch, each with its prediction or the reason why it has none."""
 
 
 class Predictor:
@@ -49,22 +26,25 @@ class Predictor:
         self.snapshot, self.gates, self.workload = snapshot, gates, experts.workload
         self._experts, self._recorder = experts, experts.recorder
 
-    def predict(self, inputs: Sequence[Any], candidates: Sequence[Candidates]) -> Iterator[Results]:
-        """Predict a batch of prepared inputs, each among its own candidate tasks.
+    def predict(
+        self, inputs: Sequence[Any] | Encoding, queries: Sequence[Query]
+    ) -> Iterator[Results]:
+        """Predict a batch of prepared inputs, or one that another version has already encoded.
 
         Results come in rounds, so that no row waits for a model that it does not need. The first
         round has every row whose expert or family is in memory. Each later one loads one more.
         """
-        self._recorder.record("batch_size", len(inputs))
+        self._recorder.record("batch_size", len(queries))
 
         # 1. Encode: one pass through the model that all tasks share.
         with self._recorder.timing("backbone"):
-            encoding = self.workload.encode(inputs)
+            encoding = inputs if isinstance(inputs, Encoding) else self.workload.encode(inputs)
 
         # 2. Route: one call to the gates, which name the expert that each row needs.
         with self._recorder.timing("gates"):
+            candidates = [query.candidates for query in queries]
             routes = self.gates.route(self.snapshot.version, encoding.features, candidates)
-        batch = _PendingBatch(self.snapshot, encoding, routes, candidates)
+        batch = PendingBatch(self.snapshot, encoding, routes, queries)
         families = {self._experts.family(self.snapshot, each): each for each in batch.contested}
 
         for experts in self._experts.in_rounds(map(self.snapshot.task, batch.tasks)):
@@ -83,46 +63,55 @@ class Predictor:
                 batch.settle(families[loaded], loaded)
             yield batch.select([])
 
-    def predict_all(self, inputs: Sequence[Any], candidates: Candidates = ()) -> list[Prediction]:
+    def predict_all(
+        self, inputs: Sequence[Any] | Encoding, options: PredictOptions = DEFAULTS
+    ) -> list[Prediction]:
         """Wait for every round of `predict`. Returns rows in order, or raises the first error."""
-        predictions = {}
-        for results in self.predict(inputs, [candidates] * len(inputs)):
+        predictions, count = {}, len(inputs.features if isinstance(inputs, Encoding) else inputs)
+        for results in self.predict(inputs, [query_of(options)] * count):
             for row, result in results.items():
                 if isinstance(result, Exception):
                     raise result
                 predictions[row] = result
-        return [predictions[row] for row in range(len(inputs))]
+        return [predictions[row] for row in range(count)]
 
     def stream(
-        self, samples: Iterable[Sample], candidates: Candidates = (), reject: bool = True
+        self, samples: Iterable[Sample], options: PredictOptions = DEFAULTS
     ) -> Iterator[PredictionRecord]:
         """Yield a record for each sample, in order. A sample that cannot be read fails alone."""
         prepared = ((sample.name, self._prepare(sample)) for sample in samples)
         for batch in batched(prepared, self.workload.window):
             inputs = [item for _, item in batch if not isinstance(item, ExpertGateError)]
             log.info("Predicting %d inputs, of which %d can be read", len(batch), len(inputs))
-            predictions = self.predict_all(inputs, candidates) if inputs else []
-            records = iter([self.to_record(prediction, reject) for prediction in predictions])
+            predictions = self.predict_all(inputs, options) if inputs else []
+            records = iter([self.to_record(prediction, options) for prediction in predictions])
             del predictions  # they hold the batch's activations
             for name, item in batch:
                 failed = isinstance(item, ExpertGateError)
                 yield {"input": name, **(error_record(item) if failed else next(records))}
 
-    def to_record(self, prediction: Prediction | None, reject: bool = True) -> PredictionRecord:
+    def to_record(self, prediction: Prediction | None, options: PredictOptions) -> PredictionRecord:
         """Convert a prediction to a record. None, from an ensemble with no tasks, is unknown."""
         record: Json = {"known": False, "task": None, self.workload.answer_key: None}
         if prediction is None:
-            record["nearest"] = None
-        elif error := prediction.answer.get("error"):
+            return cast(PredictionRecord, record | {"nearest": None})
+        if error := prediction.answer.get("error"):
             message = f"The task {prediction.selection.task!r} cannot answer. {error}"
             return error_record(ExpertGateError(message))
-        elif reject and not prediction.known:
+        if options.reject and not prediction.is_known(options.reject_rate):
             record["nearest"] = prediction.task_and_answer()
         else:
             ranked = sorted(prediction.selection.probabilities.items(), key=lambda item: -item[1])
             gate = {task: round(probability, 4) for task, probability in ranked}
             record = {"known": True, **prediction.task_and_answer(), "gate": gate}
+        record["novelty"] = None if prediction.novelty is None else round(prediction.novelty, 4)
+        if options.top_k:
+            record["top"] = prediction.top(options.top_k)
         return cast(PredictionRecord, record)
+
+    def at(self, snapshot: Snapshot) -> "Predictor":
+        """Return the predictor of another version, on the same gates and experts."""
+        return Predictor(snapshot, self.gates, self._experts)
 
     def expert(self, task: str) -> Expert:
         """Return a task's expert, loading it if need be."""
@@ -135,73 +124,11 @@ class Predictor:
             return error
 
 
+def query_of(options: PredictOptions) -> Query:
+    """Return the part of a caller's options that decides which gates and experts run."""
+    return Query(as_candidates(options.task), options.top_k)
+
+
 def error_record(error: ExpertGateError) -> PredictionRecord:
     """Make the record of an input that could not be answered."""
     return {"error": str(error), "code": error.code}
-
-
-class _PendingBatch:
-    """Collects each row's answers, until it has its family's or one from each of its contenders."""
-
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        encoding: Encoding,
-        routes: Sequence[Route | ExpertGateError],
-        candidates: Sequence[Candidates],
-    ) -> None:
-        self._encoding, self._candidates = encoding, candidates
-        self._routes = {row: each for row, each in enumerate(routes) if isinstance(each, Route)}
-        self._finished: Results = {
-            row: error for row, error in enumerate(routes) if not isinstance(error, Route)
-        }
-        self._answers: dict[int, dict[str, Json]] = defaultdict(dict)
-        self._asked: list[tuple[int, str]] = []
-        self.contested = contested_rows(snapshot, self._routes)
-        """The rows that need each family."""
-        self.tasks: dict[str, list[int]] = defaultdict(list)
-        """The rows that need each task's expert."""
-        for row in sorted(self._routes.keys() - chain(*self.contested.values())):
-            for task in self._routes[row].contenders:
-                self.tasks[task].append(row)
-
-    def pairs(self, experts: Mapping[str, Expert | Exception]) -> list[tuple[int, Expert]]:
-        """Pair these experts with their rows. An expert that failed to load fails its rows."""
-        pairs = []
-        for task, expert in experts.items():
-            for row in filter(self._routes.__contains__, self.tasks[task]):
-                if isinstance(expert, Exception):
-                    self._finished[row] = expert
-                    del self._routes[row]
-                else:
-                    pairs.append((row, expert))
-                    self._asked.append((row, task))
-        return pairs
-
-    def settle(self, family: Family, load: Future[FamilyExpert]) -> None:
-        """Have a family answer its rows. If it failed to load, they fail."""
-        routes = {row: self._routes[row] for row in self.contested[family]}
-        if isinstance(error := load.exception(), Exception):
-            self._finished |= dict.fromkeys(routes, error)
-            return
-        settled = settle(family, load.result(), self._encoding, routes, self._candidates)
-        for row, (route, answer) in settled.items():
-            self._finish(row, route, {route.contenders[0]: answer})
-
-    def select(self, answers: Sequence[Json]) -> Results:
-        """Take the answers to the last `pairs`, and return the rows that are now finished."""
-        for (row, task), answer in zip(self._asked, answers, strict=True):
-            self._answers[row][task] = answer
-            if (route := self._routes.get(row)) and len(self._answers[row]) == len(
-                route.contenders
-            ):
-                self._finish(row, route, self._answers[row])
-        results, self._finished, self._asked = self._finished, {}, []
-        return results
-
-    def _finish(self, row: int, route: Route, answers: Mapping[str, Json]) -> None:
-        selection = route.select(
-            {task: each.get("confidence", 1) for task, each in answers.items()}
-        )
-        answer = answers[selection.task]
-        self._finished[row] = Prediction(selection, answer, route.known, self._encoding)

@@ -1,7 +1,10 @@
 """Asks the user before `learn` makes an old task forget inputs, classes or samples."""
 
+import re
 from collections.abc import Callable, Mapping
+from unicodedata import normalize
 
+from orchestrator.schemas import ExtensionRecord
 from orchestrator.store.records import Task
 from workloads.base import Survey
 from workloads.errors import ExpertGateError
@@ -23,15 +26,35 @@ def decline(question: str) -> bool:
 def check_replacement(old: Task, new: Survey, confirm: Confirm) -> None:
     """Ask if the new data lacks some of the task's classes, or most of its samples."""
     losses = []
-    if lost := [name for name in old.details.get("classes", ()) if name not in new.classes]:
+    if lost := [name for name in old.classes if name not in new.classes]:
         losses.append(f"lose the classes that the new data lacks: {_listed(list(map(repr, lost)))}")
     if 2 * new.samples < (had := old.details.get("samples", 0)):
         losses.append(f"forget its {had} samples, and learn from only {new.samples}")
     if losses:
-        _ask(
+        ask(
             confirm,
             f"Replacing {old.name!r} would {'. It would also '.join(losses)}. To keep what it "
-            "knows, give the old data with the new. New classes alone can be a task of their own.",
+            f"knows, use {option('extend', True)} instead, or give the old data with the new.",
+        )
+
+
+def check_extension(task: Task, change: ExtensionRecord, confirm: Confirm) -> None:
+    """Ask if a new class may be an old one under another name, or if a class would be emptied."""
+    doubts, by_spelling = [], {_simplified(name): name for name in task.classes}
+    for name in change["new_classes"]:
+        if twin := by_spelling.get(_simplified(name)):
+            doubts.append(f"The new class {name!a} is spelled almost as the class {twin!a} is.")
+        elif (current := task.current_name(name)) != name:
+            fate = "dropped" if current is None else f"renamed to {current!r}"
+            doubts.append(f"The new class {name!r} is one that was {fate}.")
+    if doubts:
+        remedy = "Unless it is a class of its own, rename it in the data or leave it out."
+        ask(confirm, " ".join([*doubts[:MAX_LISTED], remedy]))
+    if emptied := change["emptied_classes"]:
+        ask(
+            confirm,
+            f"The data gives other labels to every sample of {_listed(list(map(repr, emptied)))}, "
+            "so the task would lose that class.",
         )
 
 
@@ -41,23 +64,29 @@ def check_forgetting(name: str, takes_from: Mapping[str, float], confirm: Confir
     if harmed := {task: share for task, share in ranked if share >= HARMFUL_SHARE}:
         shares = [f"about {share:.0%} of the inputs of {task!r}" for task, share in harmed.items()]
         worst = next(iter(harmed))
-        _ask(
+        ask(
             confirm,
             f"{name!r} would take {_listed(shares)}, and answer them itself. "
-            f"If it is a new version of {worst!r}, learn it under that name with "
-            f"{option('replace', True)}, from all of the task's data. If the two must both stay, "
+            f"If it is a new version of {worst!r}, give the data under that name, with "
+            f"{option('extend', True)} or {option('replace', True)}. If the two must both stay, "
             "keep them in separate stores, or go on and have callers name their task with "
             f"{option('task')}.",
         )
 
 
-def _ask(confirm: Confirm, question: str) -> None:
+def ask(confirm: Confirm, question: str) -> None:
+    """Raise unless the user agrees."""
     if not confirm(question):
         remedy = "--yes" if is_command_line() else "`confirm=lambda loss: True`"
         raise ExpertGateError(
-            f"{question} The task was not learned. To go on anyway, add {remedy}.",
+            f"{question} Nothing was changed. To go on anyway, add {remedy}.",
             "confirmation_required",
         )
+
+
+def _simplified(name: str) -> str:
+    """Reduce a name to its letters, digits and signs, in one case."""
+    return re.sub(r"[\s_-]", "", normalize("NFKC", name).casefold().removesuffix(".0")) or name
 
 
 def _listed(items: list[str]) -> str:

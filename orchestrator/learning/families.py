@@ -1,6 +1,6 @@
 """Decides which family a new task joins, and builds that family's next version."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,6 +56,16 @@ def explain_family(family: Family) -> str:
     others = family.members[:-1]
     named = ", ".join(others) if len(others) <= MAX_NAMED else f"{len(others)} other tasks"
     return f"The gates confuse it with its family ({named}), so a shared adapter tells them apart."
+
+
+def rewrite_family(
+    store: Store, snapshot: Snapshot, task: str, change: Callable[[SavedFamily], Weights]
+) -> Family | None:
+    """Write the changed weights of a task's family, if it has one, and return its new record."""
+    if not (family := snapshot.family_of.get(task)):
+        return None
+    weights = change(load_family(store, snapshot, family))
+    return family.model_copy(update={"file": store.put(serialise(weights))})
 
 
 class FamilyBuilder:

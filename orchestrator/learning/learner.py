@@ -15,10 +15,12 @@ from orchestrator.gating.kinds.base import FittedGate
 from orchestrator.learning.backends import Backend
 from orchestrator.learning.confirmation import Confirm, check_forgetting
 from orchestrator.learning.families import FamilyBuilder, Relatives, explain_family, find_relatives
+from orchestrator.learning.fingerprints import Fingerprints
 from orchestrator.learning.options import LearnOptions
 from orchestrator.learning.overlaps import Overlaps
 from orchestrator.learning.plans import explain, make_plans
 from orchestrator.progress import Progress, begin
+from orchestrator.schemas import Suspect
 from orchestrator.store.records import Snapshot, Task
 from orchestrator.store.tensors import load_expert, serialise
 from workloads.base import Data, GateData, Survey, Trained, validation_mask
@@ -40,6 +42,14 @@ class NewTask(NamedTuple):
     data: Data
     survey: Survey
     replacing: Task | None = None
+
+
+class Learned(NamedTuple):
+    """The result of learning one task."""
+
+    snapshot: Snapshot
+    """The version that has its gate and expert."""
+    suspects: list[Suspect]
 
 
 class _Expert(NamedTuple):
@@ -73,8 +83,8 @@ class Learner:
         families = self._workload.families if options.depth != 0 else None
         self._builder = families and FamilyBuilder(self._store, self._kind, families, task.name)
 
-    def learn(self) -> Snapshot:
-        """Run Algorithm 1, and return the version that has the new gate and expert."""
+    def learn(self) -> Learned:
+        """Run Algorithm 1."""
         with scratch_folder() as cache:
             data = self._extract_features(cache)
             gate = self._train_autoencoder(data)
@@ -82,13 +92,13 @@ class Learner:
             while True:
                 old = self._other_tasks()
                 related = self._measure_relatedness(old, data, gate)
-                self._confirm_forgetting(overlaps, map(old.task, _nearest(related)))
+                self._confirm_forgetting(overlaps, map(old.task, nearest(related)))
                 relatives = find_relatives(old, overlaps.confusion(old))
 
                 with self._train_expert(cache, old, related, relatives) as expert:
                     task = self._write_files(data, gate, expert, related)
                     if committed := self._commit(task, expert.trained, cache, old, overlaps):
-                        return committed
+                        return Learned(committed, suspects_of(gate, data))
                 log.info("A look-alike task has landed meanwhile. Training again, as its relative.")
 
     def _extract_features(self, cache: Path) -> GateData:
@@ -120,14 +130,17 @@ class Learner:
             task: relatedness(gate.validation_error, total / len(features))
             for total, task in sorted((totals[task], task) for task in totals.keys() & old.tasks)
         }
-        log.info("Relatedness to the old tasks: %s", _nearest(related))
+        log.info("Relatedness to the old tasks: %s", nearest(related))
         return related
 
     def _confirm_forgetting(self, overlaps: Overlaps, tasks: Iterable[Task]) -> None:
         """Estimate the share of each task's inputs that the gate takes, and ask if any is large."""
         if tasks := list(tasks):
             begin(self._progress, "checking what older tasks would lose")
-            check_forgetting(self._task.name, overlaps.compare(tasks), self._confirm)
+            self._check_losses(overlaps.compare(tasks))
+
+    def _check_losses(self, losses: dict[str, float]) -> None:
+        check_forgetting(self._task.name, losses, self._confirm)
 
     @contextmanager
     def _train_expert(
@@ -155,11 +168,13 @@ class Learner:
         self, data: GateData, gate: FittedGate, expert: _Expert, related: dict[str, float]
     ) -> Task:
         survey, saved = self._task.survey, expert.trained.expert
+        can_extend = self._workload.extensions is not None
         return Task(
             name=self._task.name,
             gate=self._store.put(serialise(gate.weights)),
             expert=self._store.put(serialise(saved.weights)),
-            relatives=_nearest(related),
+            fingerprints=Fingerprints.of(data).save(self._store) if can_extend else None,
+            relatives=nearest(related),
             takes_from={},
             parent=expert.parent,
             transfer=expert.trained.transfer,
@@ -178,8 +193,7 @@ class Learner:
         """
         while True:
             latest, family, reason = self._other_tasks(), None, task.reason
-            added = (each for each in latest.tasks.values() if each != old.tasks.get(each.name))
-            self._confirm_forgetting(overlaps, added)
+            self._confirm_forgetting(overlaps, latest.changed_since(old))
             if self._builder and (relatives := find_relatives(latest, overlaps.confusion(latest))):
                 if not trained.family_update:
                     return None
@@ -193,5 +207,15 @@ class Learner:
                 return committed
 
 
-def _nearest(related: dict[str, float]) -> dict[str, float]:
+def suspects_of(gate: FittedGate, data: GateData) -> list[Suspect]:
+    """Name the samples whose labels look wrong, if the workload has classes."""
+    classes, labels = data.classes, data.groups.tolist()
+    return [
+        {"input": data.names[row], "label": classes[labels[row]], "suggested": classes[suggested]}
+        for row, suggested in (gate.suspects.items() if classes else ())
+    ]
+
+
+def nearest(related: dict[str, float]) -> dict[str, float]:
+    """Keep the most related tasks."""
     return dict(islice(related.items(), RELATIVES))

@@ -1,5 +1,6 @@
 """The options of `learn`."""
 
+from itertools import compress
 from typing import Any, Literal
 
 from pydantic import Field
@@ -26,6 +27,8 @@ class LearnOptions(ReadOptions):
     """Whether each worker has a GPU. By default it does if the cluster has any."""
     replace: bool = False
     """Whether a task may replace one that has its name."""
+    extend: bool = False
+    """Whether the data adds to, and corrects, the tasks that have its names."""
     skip_unreadable: bool = False
     """Whether to learn without the samples that cannot be read."""
     options: dict[str, Any] = Field(default_factory=dict)
@@ -33,6 +36,14 @@ class LearnOptions(ReadOptions):
 
     def check(self, tasks: set[str]) -> None:
         """Raise if the options conflict with each other, or with the possible parents."""
+        unused = [self.replace, self.depth, self.parent, self.transfer != "auto", self.tune > 1]
+        names = compress(["replace", "depth", "parent", "transfer", "tune"], unused)
+        if self.extend and (name := next(names, None)):
+            raise ExpertGateError(
+                f"An extension starts from the task's own expert, so {option(name)} does not go "
+                f"with {option('extend')}. Leave one out.",
+                "invalid_option",
+            )
         if self.parent is not None and self.parent not in tasks:
             raise ExpertGateError(
                 f"The store has no other task named {self.parent!r} to be the parent. "

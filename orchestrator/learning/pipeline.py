@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.context import Context
 from orchestrator.data.naming import about_task
 from orchestrator.data.staging import Staging, staged
 from orchestrator.learning.backends import StartBackend, ray_backend
-from orchestrator.learning.confirmation import Confirm, check_replacement, decline
+from orchestrator.learning.classes import check_enough, extensions_for
+from orchestrator.learning.confirmation import Confirm, check_extension, check_replacement, decline
 from orchestrator.learning.options import LearnOptions
 from orchestrator.progress import begin
 from orchestrator.schemas import TaskRecord
@@ -21,6 +22,10 @@ from workloads.base import Data, Plan, Survey, Workload
 from workloads.errors import ExpertGateError
 from workloads.fingerprint import fingerprint_files
 from workloads.registry import DEFAULT_WORKLOAD, find_workload
+from workloads.spelling import option
+
+if TYPE_CHECKING:
+    from orchestrator.learning.learner import Learned, NewTask
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +50,9 @@ def learn_tasks(
     A task that the store already has, from the same data, is yielded as `unchanged`.
     """
     context.check_writable()
+    if options.extend:
+        yield from _extend_tasks(context, sources, options, confirm, warn, start_backend)
+        return
     if not (exists := Store.exists(context.location)):
         with _unless_created_meanwhile(context):
             Store.check_vacant(context.location)
@@ -56,9 +64,7 @@ def learn_tasks(
     options.check(old.keys() - islice(sources, 1))  # later tasks have these parents and more
 
     with ExitStack() as stack:
-        # One CPU worker always fits, so in that case a fault in the data need not wait for Ray.
-        if options.workers > 1 or options.gpu:
-            stack.enter_context(context.workers(options.workers, options.gpu))
+        _reserve_workers(stack, context, options)
         workload = find_workload(context.store.manifest.workload if exists else DEFAULT_WORKLOAD)
         staging = stack.enter_context(staged(workload, options, context.progress))
         data, surveys = {}, {}
@@ -84,8 +90,74 @@ def learn_tasks(
                 continue
             with about_task(name):
                 task = NewTask(name, data[name], survey, old.get(name))
-                record = Learner(task, options, context, backend, confirm).learn().describe(name)
-            yield {**record, "skipped": list(survey.skipped)} if options.skip_unreadable else record
+                learned = Learner(task, options, context, backend, confirm).learn()
+            yield _record(task, learned, staging)
+
+
+def _extend_tasks(
+    context: Context,
+    sources: Mapping[str, Any],
+    options: LearnOptions,
+    confirm: Confirm,
+    warn: Warn,
+    start_backend: StartBackend,
+) -> Iterator[TaskRecord]:
+    """Extend each named task. One whose data has nothing new is yielded as `unchanged`."""
+    before = context.snapshot()
+    options.check(set(before.tasks))
+    hint = f"; name the data with NAME=PATH, or leave out {option('extend')} for a new task"
+    for old in [before.task(name, hint) for name in sources]:
+        with about_task(old.name):
+            extensions_for(context, old)
+    _check_plan(context, options)
+    from orchestrator.learning.extender import Extender  # these import torch
+    from orchestrator.learning.fingerprints import Fingerprints
+    from orchestrator.learning.learner import NewTask
+
+    with ExitStack() as stack:
+        _reserve_workers(stack, context, options)
+        workload, changes = type(context.workload), []
+        staging = stack.enter_context(staged(workload, options, context.progress))
+        for name, source in sources.items():
+            with about_task(name):
+                old = before.task(name)
+                data = staging.local(source, options.skip_unreadable)
+                data = replace(data, known_classes=old.classes)
+                survey = _survey(context, name, workload, data, staging)
+                change = Fingerprints.load(context.store, old).compare(old.classes, survey.labelled)
+                check_enough(change.mapping.classes)
+                check_extension(old, change.record, confirm)
+            changes.append((NewTask(name, data, survey, old), change))
+            for note in survey.notes:
+                warn(name, note)
+        if any(change.added for _, change in changes):
+            backend = stack.enter_context(start_backend(context, options))
+
+        for task, change in changes:
+            if not change.added:
+                yield {**before.describe(task.name), "unchanged": True, "extension": change.record}
+                continue
+            with about_task(task.name):
+                learned = Extender(task, change, options, context, backend, confirm).learn()
+            yield {**_record(task, learned, staging), "extension": change.record}
+
+
+def _reserve_workers(stack: ExitStack, context: Context, options: LearnOptions) -> None:
+    """One CPU worker always fits, so in that case a fault in the data need not wait for Ray."""
+    if options.workers > 1 or options.gpu:
+        stack.enter_context(context.workers(options.workers, options.gpu))
+
+
+def _record(task: "NewTask", learned: "Learned", staging: Staging) -> TaskRecord:
+    """Describe a task, with the parts about its data that the store does not keep."""
+    record = learned.snapshot.describe(task.name)
+    if "classes" in record:
+        record["suspects"] = [
+            {**each, "input": staging.original(each["input"])} for each in learned.suspects
+        ]
+    if task.data.skip_unreadable:
+        record["skipped"] = list(task.survey.skipped)
+    return record
 
 
 @contextmanager

@@ -8,8 +8,9 @@ from contextlib import asynccontextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
-from orchestrator.gating.routes import Candidates
-from orchestrator.inference.predictor import Prediction, Predictor, Results
+from orchestrator.inference.pending import Query, Results
+from orchestrator.inference.prediction import Prediction
+from orchestrator.inference.predictor import Predictor
 from orchestrator.progress import Recorder
 from orchestrator.serving.http.limits import AT_ONCE
 from workloads.base import Data, Workload
@@ -61,7 +62,7 @@ class Decoder:
 class _Request(NamedTuple):
     predictor: Predictor
     prepared: Any
-    candidates: Candidates
+    query: Query
     result: asyncio.Future[Prediction]
 
 
@@ -88,12 +89,10 @@ class Batcher:
             for loop in loops:
                 loop.cancel()
 
-    async def predict(
-        self, predictor: Predictor, prepared: Any, candidates: Candidates
-    ) -> Prediction:
+    async def predict(self, predictor: Predictor, prepared: Any, query: Query) -> Prediction:
         """Predict one input, as part of the next batch."""
         result = asyncio.Future[Prediction]()
-        self._queue.put_nowait(_Request(predictor, prepared, candidates, result))
+        self._queue.put_nowait(_Request(predictor, prepared, query, result))
         return await result
 
     async def _run_batches(self) -> None:
@@ -108,7 +107,7 @@ class Batcher:
                     by_version[request.predictor].append(request)
             for predictor, batch in by_version.items():
                 inputs = [request.prepared for request in batch]
-                rounds = predictor.predict(inputs, [request.candidates for request in batch])
+                rounds = predictor.predict(inputs, [request.query for request in batch])
                 # Later rounds wait for experts to load, so they must not hold up the next batch.
                 if await run(self._model_threads, _deliver, batch, islice(rounds, 1)) < len(batch):
                     self._waiting_threads.submit(_deliver, batch, rounds)

@@ -71,7 +71,8 @@ class Replica:
         self._experts = ExpertCache(store, workload, settings.cache_mb << 20, self._metrics)
         # A replica that joins starts where the others are, as the latest version may be damaged.
         first = settings.at if settings.at is not None else _call_metrics_actor("version")
-        self._watcher = watcher = VersionWatcher(store.snapshot(first), self._gates, self._experts)
+        snapshot = store.served() if first is None else store.snapshot(first)
+        self._watcher = watcher = VersionWatcher(snapshot, self._gates, self._experts)
         decoder, batcher = Decoder(workload, self._metrics, cores), Batcher(concurrency)
         self._service = Service(watcher, decoder, batcher, self._metrics, settings.timeout)
 

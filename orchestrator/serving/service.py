@@ -6,24 +6,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fastapi import HTTPException, Request
-from pydantic import Field
 
-from orchestrator.gating.routes import Candidates, as_candidates
-from orchestrator.inference.predictor import Predictor, error_record
+from orchestrator.inference.options import PredictOptions
+from orchestrator.inference.pending import Query
+from orchestrator.inference.predictor import Predictor, error_record, query_of
 from orchestrator.progress import Recorder
 from orchestrator.schemas import PredictionRecord
 from orchestrator.serving.batcher import Batcher, Decoder
 from orchestrator.serving.http.limits import Capacity, check_inputs, metered
 from orchestrator.serving.watcher import VersionWatcher
 from workloads.errors import ExpertGateError
-from workloads.settings import Names, Settings
-
-
-class PredictOptions(Settings):
-    """The options of one request."""
-
-    task: Names = Field((), description="Route among these tasks only. It may be repeated.")
-    reject: bool = Field(True, description="Call an input unknown if no gate recognises it.")
 
 
 class ParsedRequest(NamedTuple):
@@ -62,9 +54,9 @@ class Service:
                     uploads, options = await parse(metered(request, reserve))
                     check_inputs(len(uploads))
                     reserve("inputs", len(uploads))
-                    candidates, reject = _candidates(predictor, options.task), options.reject
+                    query = _checked(predictor, options)
                     results = await asyncio.gather(
-                        *(self._record(predictor, body, candidates, reject) for _, body in uploads)
+                        *(self._record(predictor, body, query, options) for _, body in uploads)
                     )
         except TimeoutError:
             raise HTTPException(
@@ -81,7 +73,7 @@ class Service:
         ]
 
     async def _record(
-        self, predictor: Predictor, content: bytes, candidates: Candidates, reject: bool
+        self, predictor: Predictor, content: bytes, query: Query, options: PredictOptions
     ) -> PredictionRecord | ExpertGateError:
         """Return an error if the server is at fault, and a record with one if the upload is."""
         try:
@@ -92,23 +84,24 @@ class Service:
         prediction = None
         if predictor.snapshot.tasks:
             try:
-                prediction = await self.batcher.predict(predictor, prepared, candidates)
+                prediction = await self.batcher.predict(predictor, prepared, query)
             except ExpertGateError as error:
                 self.watcher.damage.report(error)
                 return error
-        # The metric counts unknown inputs even for callers who have turned rejection off.
+        # The metric counts unknown inputs by the gates' own thresholds, whatever callers ask.
         known = prediction is not None and prediction.known
         self.recorder.record("inputs", outcome="known" if known else "unknown")
-        if task := (record := predictor.to_record(prediction, reject)).get("task"):
+        if task := (record := predictor.to_record(prediction, options)).get("task"):
             self.recorder.record("routes", task=task)
         return record
 
 
-def _candidates(predictor: Predictor, named: Sequence[str]) -> Candidates:
-    for task in named:
+def _checked(predictor: Predictor, options: PredictOptions) -> Query:
+    options.check(predictor.snapshot)
+    for task in options.task:
         if task not in predictor.snapshot.tasks:
             raise ExpertGateError(
                 f"The ensemble has no task named {task!r}. GET /tasks lists those that it has.",
                 "task_not_found",
             )
-    return as_candidates(named)
+    return query_of(options)

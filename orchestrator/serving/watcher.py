@@ -20,18 +20,23 @@ class VersionWatcher:
         self.damage = DamageMonitor(experts.store)
         self._switch_to(snapshot)
         self.problem: str | None = None
-        """Why the store's latest version is not the one being served."""
+        """Why the store's latest or pinned version is not the one being served."""
 
     @property
     def version(self) -> int:
         """The number of the version being served."""
         return self.predictor.snapshot.version.number
 
+    @property
+    def pinned(self) -> int | None:
+        """The version at which the store holds its servers."""
+        return self._experts.store.log.pinned
+
     def refresh(self) -> None:
-        """Switch to the store's latest version, once its new gates and experts have loaded."""
+        """Switch to the pinned or latest version, once its new gates and experts have loaded."""
         served = self.predictor.snapshot
         try:
-            if (latest := self._experts.store.snapshot()).version != served.version:
+            if (latest := self._experts.store.served()).version != served.version:
                 for name, task in latest.tasks.items():
                     if task is not served.tasks.get(name):
                         self._experts[task]
@@ -42,7 +47,8 @@ class VersionWatcher:
             self.problem = None
         except Exception as error:  # whatever is wrong with it, the old version still answers
             cause = error if isinstance(error, ExpertGateError) else f"{first_line(error)}."
-            problem = f"The store's latest version cannot be served. {cause}"
+            which = "latest" if self.pinned is None else "pinned"
+            problem = f"The store's {which} version cannot be served. {cause}"
             if problem != self.problem:
                 log.error(problem)
             self.problem = problem

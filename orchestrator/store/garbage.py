@@ -22,7 +22,7 @@ UNFINISHED = re.compile(r"(files|log)/\.[0-9a-f]{32}\.draft|checkpoints/[0-9a-f]
 
 
 def collect(store: Store, keep: int, confirm: Callable[[Json], bool]) -> Json:
-    """Delete what the last `keep` versions do not need, if `confirm` accepts the plan.
+    """Delete what the last `keep` versions and a pinned one do not need, if `confirm` agrees.
 
     If the store changes meanwhile, `confirm` is called again with the new plan.
     """
@@ -48,7 +48,8 @@ def _plan(store: Store, latest: Snapshot, keep: int) -> Json:
     log, last = store.log, latest.version.number
     changes = log.changes[:last]
     needed = {store.manifest.weights}
-    for number in sorted({*range(last + 1)} - log.lost)[-keep:]:
+    pinned = [] if log.pinned is None else [log.pinned]
+    for number in [*sorted({*range(last + 1)} - log.lost)[-keep:], *pinned]:
         needed.update(store.snapshot(number).owners)
     garbage = {name for change in changes for name in change.owners} - needed - log.deleted
     tasks = {task.name for change in changes for task in change.add if task.files & garbage}
@@ -79,7 +80,8 @@ def _needing(changes: Sequence[Change], files: Set[str]) -> list[int]:
     bits = {key: 1 << place for place, key in enumerate(set().union(*needing))}
     held = [0]
     for change, added in zip(changes, needing, strict=True):
-        replaced: list[str | int] = [*change.remove, *(family.number for family in change.families)]
+        replaced: set[str | int] = {*change.remove, *(task.name for task in change.add)}
+        replaced.update(family.number for family in change.families)
         mask = held[-1 if change.base is None else change.base]
         mask &= ~sum(bits.get(key, 0) for key in replaced)
         held.append(mask | sum(bits[key] for key in added))

@@ -31,6 +31,8 @@ class Log:
         """The change at index N made version N + 1."""
         self.deleted: set[str] = set()
         self.lost: set[int] = set()
+        self.pinned: int | None = None
+        """The version at which servers are held. A rollback does not change it."""
         self._parse_entry(self._read(_key(0)))
 
     @staticmethod
@@ -81,6 +83,8 @@ class Log:
         self.changes.append(change)
         self.deleted.update(change.delete)
         self.lost.update(change.lose)
+        if change.action in ("pin", "unpin"):
+            self.pinned = change.pin
 
     def _check_format(self, found: int) -> None:
         if found > FORMAT:

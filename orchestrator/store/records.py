@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Annotated, Literal, cast
+from typing import Annotated, cast
 
 from pydantic import AwareDatetime, Field
 
-from orchestrator.schemas import HistoryRecord, TaskRecord
+from orchestrator.schemas import Action, HistoryRecord, TaskRecord
 from workloads.base import Json
 from workloads.errors import ExpertGateError
 from workloads.settings import GateSettings, Settings
@@ -33,11 +33,15 @@ class Manifest(Settings):
 
 
 class Task(Settings):
-    """One task as the log keeps it: its two files, and the account of how it was learned."""
+    """One task as the log keeps it: its files, and the account of how it was learned."""
 
     name: str
     gate: File
     expert: File
+    fingerprints: File | None = None
+    """Its samples' fingerprints and classes. Only a task that has them can be extended."""
+    renames: Sequence[tuple[str, str | None]] = []
+    """Each class that was renamed or dropped, in order, with its new name if it has one."""
     relatives: dict[str, float]
     """Its relatedness to the most related of the older tasks, in falling order."""
     takes_from: dict[str, float]
@@ -54,13 +58,27 @@ class Task(Settings):
 
     @property
     def files(self) -> set[str]:
-        """The names of its gate and expert files."""
-        return {self.gate, self.expert}
+        """The names of its files."""
+        return set(filter(None, (self.gate, self.expert, self.fingerprints)))
+
+    @property
+    def classes(self) -> list[str]:
+        """Its class names, if it has classes."""
+        return list(self.details.get("classes", ()))
+
+    def current_name(self, name: str, since: int = 0) -> str | None:
+        """Follow a class through the renames after the first `since`. None if it was dropped."""
+        current: str | None = name
+        for old, new in self.renames[since:]:
+            current = new if current == old else current
+        return current
 
     def describe(self, family: int | None = None) -> TaskRecord:
         """Return the record that users see, given the number of its family."""
         related, relatedness = next(iter(self.relatives.items()), (None, None))
-        own = self.model_dump(exclude={"name", "gate", "expert", "relatives", "details"})
+        own = self.model_dump(
+            exclude={"name", "gate", "expert", "fingerprints", "renames", "relatives", "details"}
+        )
         head = {"name": self.name, "related": related, "relatedness": relatedness}
         return cast(TaskRecord, head | own | {"family": family} | self.details)
 
@@ -84,17 +102,22 @@ class Change(Settings):
 
     format: int = FORMAT
     time: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
-    action: Literal["learn", "replace", "remove", "rollback", "gc"]
+    action: Action
+    summary: str = ""
+    """What an extension, a rename or a drop changed, in words."""
     base: int | None = Field(None, ge=0)
     """The version that is changed; by default, the one before."""
     remove: Sequence[str] = ()
     add: Sequence[Task] = ()
+    """One whose name is taken goes in that task's place."""
     families: Sequence[Family] = ()
     """Each replaces the family with its number. One with no members is dissolved."""
     delete: Sequence[File] = ()
     """Files that may go from now on. No later entry names them."""
     lose: Sequence[int] = ()
     """The versions that needed those files."""
+    pin: int | None = Field(None, ge=0)
+    """The version at which a `pin` holds the servers."""
 
     @property
     def owners(self) -> dict[str, str]:
@@ -109,7 +132,8 @@ class Change(Settings):
             "time": self.time.isoformat(timespec="seconds"),
             "action": self.action,
             "tasks": list(names),
-            "to": self.base,
+            "summary": self.summary,
+            "to": self.base if self.pin is None else self.pin,
             "lost": lost,
         }
 
@@ -161,8 +185,22 @@ class Snapshot:
         if name in self.tasks:
             raise ExpertGateError(
                 f"The store already has a task named {name!r}. "
-                f"Give the new one another name with NAME=PATH, or use {option('replace', True)}.",
+                f"Add to it with {option('extend', True)}, learn it anew with "
+                f"{option('replace', True)}, or give the new one another name with NAME=PATH.",
                 "already_exists",
+            )
+
+    def changed_since(self, old: "Snapshot") -> list[Task]:
+        """Return the tasks that an older version lacks, or has in another form."""
+        return [task for task in self.tasks.values() if task != old.tasks.get(task.name)]
+
+    def check_unchanged(self, task: Task) -> None:
+        """Raise unless this task is still as a command found it."""
+        if self.tasks.get(task.name) != task:
+            raise ExpertGateError(
+                "Another command changed this task in the meantime. "
+                f"Look at {command('history')}, and run this one again if you still want to.",
+                "conflict",
             )
 
     def without(self, name: str) -> "Snapshot":

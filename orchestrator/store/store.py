@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
+from orchestrator.schemas import Action, HistoryRecord
 from orchestrator.store.files import DamageError, Files, files_at, prefetch
 from orchestrator.store.locations import Location, PathOrUrl
 from orchestrator.store.log import Log, last_entry
@@ -124,10 +125,21 @@ class Store:
             self._recent = self._replay(latest if at is None else at)
             return self._recent
 
+    def served(self) -> Snapshot:
+        """Return the version that servers should answer from: the pinned one, or the latest."""
+        with self._lock:
+            self.log.catch_up()
+            number = len(self.log.changes) if self.log.pinned is None else self.log.pinned
+        return self.snapshot(number)
+
     def history(self) -> list[Change]:
         """Return the change that made each version, from version 1."""
         self.snapshot()
         return list(self.log.changes)
+
+    def describe_change(self, number: int) -> HistoryRecord:
+        """Return the record of the change that made a version."""
+        return self.log.changes[number - 1].describe(number, lost=number in self.log.lost)
 
     def check_not_collected(self, number: int) -> None:
         """Raise unless this version exists and still has its files."""
@@ -156,6 +168,17 @@ class Store:
             return None
         return self._try_append(latest, self._addition(latest, task, replacing, family))
 
+    def amend(
+        self, seen: Snapshot, task: Task, family: Family | None, action: Action, summary: str
+    ) -> Snapshot | None:
+        """Put a changed task and its family in place, or return None if `seen` is out of date."""
+        if (latest := self.snapshot()).version != seen.version:
+            return None
+        change = Change(
+            action=action, summary=summary, add=[task], families=[family] if family else []
+        )
+        return self._try_append(latest, change)
+
     def remove(self, name: str) -> Snapshot:
         """Make a new version without this task. The rest of its family keeps the shared file."""
         return self._append(
@@ -168,32 +191,38 @@ class Store:
         """Make a new version that equals an old one."""
 
         def change(latest: Snapshot) -> Change:
-            self.check_not_collected(number)
-            for file in self.snapshot(number).owners.keys() - latest.owners.keys():
-                self.get(file)  # so that an intact version is not given up for a damaged one
+            self._check_intact(number, latest)
             return Change(action="rollback", base=number)
 
         return self._append(change)
 
+    def pin(self, number: int) -> Snapshot:
+        """Hold every server at a version."""
+
+        def change(latest: Snapshot) -> Change:
+            self._check_intact(number, latest)
+            return Change(action="pin", pin=number)
+
+        return self._append(change)
+
+    def unpin(self) -> Snapshot:
+        """Let servers follow the latest version again."""
+        return self._append(lambda _: Change(action="unpin"))
+
+    def _check_intact(self, number: int, latest: Snapshot) -> None:
+        """Read an old version's files, so that an intact one is not given up for a damaged one."""
+        self.check_not_collected(number)
+        for file in self.snapshot(number).owners.keys() - latest.owners.keys():
+            self.get(file)
+
     def _addition(
         self, latest: Snapshot, task: Task, replacing: Task | None, family: Family | None
     ) -> Change:
-        if task.files & self.log.deleted or (family and family.file in self.log.deleted):
-            raise ExpertGateError(
-                "This command was paused for over a day, and `gc` has deleted its "
-                "uncommitted files. Run it again.",
-                "conflict",
-            )
         joined = [family] if family else []
         if replacing is None or task.name not in latest.tasks:
             latest.check_free(task.name)
             return Change(action="learn", add=[task], families=joined)
-        if latest.tasks[task.name] != replacing:
-            raise ExpertGateError(
-                "Another command replaced this task in the meantime. "
-                f"Look at {command('history')}, and run this one again if you still want to.",
-                "conflict",
-            )
+        latest.check_unchanged(replacing)
         families = {each.number: each for each in [*_left_by(latest, task.name), *joined]}
         return Change(
             action="replace", remove=[task.name], add=[task], families=[*families.values()]
@@ -207,6 +236,12 @@ class Store:
                 return made
 
     def _try_append(self, latest: Snapshot, change: Change) -> Snapshot | None:
+        if change.owners.keys() & self.log.deleted:
+            raise ExpertGateError(
+                "This command was paused for over a day, and `gc` has deleted its "
+                "uncommitted files. Run it again.",
+                "conflict",
+            )
         if not self.log.append(latest.version, change):
             return None
         log.info("Committed version %d: %s", latest.version.number + 1, change.action)

@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from workloads.base import ClassMapping
 from workloads.class_statistics import ClassStatistics
 from workloads.discriminant import Discriminant
 from workloads.rows import Rows
@@ -90,3 +91,26 @@ def test_a_small_class_keeps_its_inputs_beside_a_large_one():
 def test_one_sample_of_each_class_and_dead_features_are_enough():
     x = torch.cat([torch.eye(3), torch.zeros(3, 5)], 1)
     assert accuracy((x, torch.arange(3)), (x + 0.01, torch.arange(3)), blocks=(3,)) == 1
+
+
+@given(st.permutations(range(4)), st.integers(0, 100))
+def test_additions_and_corrections_in_any_order_give_the_statistics_of_the_whole(order, seed):
+    x, labels = samples(80, seed, classes=4)
+    first, wrong = torch.arange(80) < 20, (labels + 1) % 4
+    statistics = ClassStatistics.of(x, torch.cat([wrong[:79], torch.tensor([3])]), WIDTH, first)
+    for part in order:
+        mask = torch.arange(80) // 20 == part
+        if part == 0:
+            statistics = statistics.excluding(x[first], wrong[first])
+        statistics = statistics.including(x, labels, mask)
+    assert_same(statistics, ClassStatistics.of(x, labels, WIDTH), atol=0.01)
+
+
+def test_merging_classes_is_learning_them_as_one_and_dropping_keeps_the_covariance():
+    x, labels = samples(90)
+    whole = ClassStatistics.of(x, labels, WIDTH)
+    merged = whole.relabel(ClassMapping("ab", [1, 0, 1]))
+    assert_same(merged, ClassStatistics.of(x, (labels != 1).long(), WIDTH))
+    dropped = whole.relabel(ClassMapping.between("abc", "ac"))
+    torch.testing.assert_close(dropped.means, whole.means[[0, 2]])
+    torch.testing.assert_close(dropped.squares / dropped.samples, whole.squares / whole.samples)

@@ -147,3 +147,9 @@ def _layers_that_see_the_batch(blocks: nn.Sequential, example: Tensor) -> list[s
         blocks(example)
         blocks(torch.cat([example, example]))
     return [name for name, seen in lengths.items() if seen[-1] == 2 * seen[len(seen) // 2 - 1]]
+
+
+def interpolate(start: Adapter, end: Adapter, share: float) -> Adapter:
+    """Move an adapter's factors part of the way to another's. An empty one changes nothing."""
+    start = start or {k: w * k.endswith(".down") for k, w in end.items()}
+    return {name: start[name].lerp(factor, share).half().float() for name, factor in end.items()}

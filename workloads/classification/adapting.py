@@ -21,6 +21,7 @@ FAMILY_SCHEDULE = Schedule(epochs=3, lr=8e-4, head_lr=1e-3)
 """Gentler, since an adapter that fits one task closely serves the classes of others badly."""
 FAMILY_EXAMPLES = (320, 640)
 """The fewest and the most examples that a task tunes its family's adapter on."""
+EXTENSION_SCHEDULE = Schedule(epochs=6, lr=1.5e-3, head_lr=1e-3)
 HEAD_MARGIN = 6.0
 """A class mean's logit at the start of training."""
 
@@ -45,7 +46,7 @@ class _TopHead(nn.Module):
 
 def adapter_of(backbone: Backbone, expert: SavedExpert) -> Adapter:
     """Return an expert's adapter or, for format 1's tuned copy, the adapter nearest to it."""
-    if adapter := load_adapter(expert.weights):
+    if (adapter := load_adapter(expert.weights)) or not depth_of(expert):
         return adapter
     nearest = approximate(
         CopiedBranch.load(backbone, expert).blocks, backbone.top(depth_of(expert))
@@ -69,11 +70,23 @@ def expert_tuning(
 
 
 def teacher_branch(backbone: Backbone, parent: SavedExpert, depth: int) -> AdapterBranch:
-    """Return the parent as LwF distils it. Format 1 has no head on adapted features."""
+    """Return the parent as LwF distils it. One with no adapter has only its frozen head."""
     head = frozen_head(parent.weights)
     if load_adapter(parent.weights):
         scale(head := adapted_head(backbone, parent.weights), HEAD_MARGIN)
     return AdapterBranch(backbone, depth, adapter_of(backbone, parent), head)
+
+
+def extension_tuning(
+    backbone: Backbone, cache: TaskCache, depth: int, old: SavedExpert, statistics: ClassStatistics
+) -> tuple[AdapterBranch, Tuning]:
+    """Prepare to tune an expert on new images by LwF. `statistics` are of all of its classes."""
+    teacher = Teacher(teacher_branch(backbone, old, depth), 1)
+    branch = AdapterBranch(
+        backbone, depth, load_adapter(old.weights), _TopHead(backbone, statistics)
+    )
+    title = tuning_title(teacher, depth)
+    return branch, Tuning(title, branch, cache, Examples.of(cache), EXTENSION_SCHEDULE, teacher)
 
 
 def family_tuning(

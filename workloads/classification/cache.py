@@ -12,13 +12,28 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from workloads.base import VALIDATION_ONLY, Advance, Sample, validation_mask
+from workloads.base import (
+    VALIDATION_ONLY,
+    Advance,
+    ClassMapping,
+    Extension,
+    Sample,
+    validation_mask,
+)
 from workloads.batching import BATCH_SIZE, batched
+from workloads.class_statistics import ClassStatistics
 from workloads.classification.adapters import Adapter, Segment
 from workloads.classification.backbone import Backbone
-from workloads.classification.folds import assign_folds, data_warnings
+from workloads.classification.folds import (
+    assign_folds,
+    check_validation_fold,
+    data_warnings,
+    unvalidated_classes,
+)
 from workloads.classification.survey import sample_pixels
 from workloads.rows import Rows
+
+EXTENSION_FILE = "extension.safetensors"
 
 
 class TaskCache:
@@ -49,10 +64,12 @@ class TaskCache:
         folder: Path,
         extract_all: Callable[[Iterable[Sequence[Sample]]], Iterator[dict[str, Tensor]]],
         advance: Advance,
+        classes: Sequence[str] = (),
     ) -> Self:
         """Write the cache of the samples from `training_samples`, and open it.
 
-        `extract_all` maps `extract` over batches of samples, perhaps on other nodes.
+        `extract_all` maps `extract` over batches of samples, perhaps on other nodes. `classes` are
+        given for an extension, whose samples need not cover them.
         """
         names: list[str] = []
         files: list[str] = []
@@ -72,10 +89,13 @@ class TaskCache:
             pixels = extracted["pixels"].numpy()
             digests += [hashlib.sha256(image.tobytes()).digest() for image in pixels]
             advance(len(pixels))
-        class_index = {name: index for index, name in enumerate(sorted(set(names)))}
+        class_index = {name: index for index, name in enumerate(classes or sorted(set(names)))}
         labels = [class_index[name] for name in names]
         folds = assign_folds(labels, digests, validation_only)
         notes = data_warnings(names, digests, folds, validation_only, files)
+        if not classes:
+            check_validation_fold(folds)
+            notes += unvalidated_classes(names, folds)
         index = {"classes": list(class_index), "labels": labels, "folds": folds, "notes": notes}
         (folder / "index.json").write_text(json.dumps(index))
         return cls(folder)
@@ -112,3 +132,45 @@ def features_under(backbone: Backbone, adapter: Adapter, pixels: Tensor) -> Tens
     """Return the features of [batch, side, side, 3] pixels under one `place`d adapter."""
     images = backbone.normalise(pixels).to(backbone.dtype)
     return backbone.adapted_features([images], [Segment(adapter, len(pixels))])
+
+
+class ExtensionCache(TaskCache):
+    """The cache of an extension: the new images, and how they change what was learned before."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        saved = safetensors.torch.load_file(folder / EXTENSION_FILE)
+        self._mapping = ClassMapping(self.classes, saved["targets"].tolist())
+        self._retracted_rows, self._retracted_labels = saved["retracted"].T
+        self.prior = self.carry_over(ClassStatistics.load(saved), self.gate_features)
+        """The statistics of the old images that stay, in the frozen features."""
+
+    @staticmethod
+    def exists(folder: Path) -> bool:
+        """Whether a task's cache is that of an extension."""
+        return (folder / EXTENSION_FILE).exists()
+
+    @classmethod
+    def of(cls, cache: TaskCache, extension: Extension, fingerprints: Sequence[int]) -> Self:
+        """Add an extension to the cache of its images, which have these fingerprints."""
+        row_of = {fingerprint: row for row, fingerprint in enumerate(fingerprints)}
+        retracted = [
+            (row_of[fingerprint], label)
+            for fingerprint, labels in extension.retracted.items()
+            for label in labels
+        ]
+        tensors = extension.statistics.save() | {
+            "targets": torch.tensor(extension.mapping.targets),
+            "retracted": torch.tensor(sorted(retracted), dtype=torch.long).view(-1, 2),
+        }
+        safetensors.torch.save_file(tensors, cache.folder / EXTENSION_FILE)
+        return cls(cache.folder)
+
+    def carry_over(self, old: ClassStatistics, features: Rows) -> ClassStatistics:
+        """Take the corrected images out of old statistics, and put those in the new classes.
+
+        `features` are the cached images', in the same space as the statistics.
+        """
+        if len(self._retracted_rows):
+            old = old.excluding(features[self._retracted_rows], self._retracted_labels)
+        return old.relabel(self._mapping)

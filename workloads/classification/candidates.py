@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from workloads.base import SavedExpert, Trained, Weights
 from workloads.classification.backbone import Backbone
 from workloads.classification.cache import TaskCache
-from workloads.classification.expert import save_classifier
+from workloads.classification.expert import Calibration, save_classifier
 from workloads.classification.head import (
     ValidationResult,
     cross_validate_head,
     fit_head,
-    scale,
     statistics_of,
     validate_head,
 )
@@ -48,16 +47,10 @@ class FrozenHead:
         """Fit the head to all the images, now that selection is over, and build the expert."""
         cache, result = self._cache, best.result
         head = fit_head(statistics_of(cache.gate_features, cache, cache.trainable), self._blocks)
-        scale(head, 1 / self.cross_validated.temperature)
-        details = {
-            "depth": best.depth,
-            "classes": cache.classes,
-            "samples": len(cache.labels),
-            "validation_accuracy": result.accuracy,
-            "validation_interval": list(result.interval),
-            "validation_samples": int(cache.validation.sum()),
-        }
-        weights = save_classifier(head, best.branch, best.logit_weights, best.early_exit_threshold)
+        calibration = Calibration(1 / self.cross_validated.temperature, *best.logit_weights)
+        details = {"depth": best.depth, "classes": cache.classes, "samples": len(cache.labels)}
+        details |= result.details
+        weights = save_classifier(head, best.branch, calibration, best.early_exit_threshold)
         opening = (
             f"On {details['validation_samples']} held-out images, a head on the frozen backbone "
             f"scores {self.result}"

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self, cast
 import torch
 from torch import Tensor, nn
 
-from workloads.base import Encoding, Json, SavedExpert, Weights
+from workloads.base import MAX_TOP_K, Encoding, Json, SavedExpert, Weights
 from workloads.batching import batched
 from workloads.class_statistics import ClassStatistics
 from workloads.classification.adapters import Adapter, Segment, load_adapter
@@ -63,13 +63,31 @@ class Classifier:
         return answer_pairs(self.backbone, encoding, [(row, self) for row in rows.tolist()])
 
 
+class Calibration(NamedTuple):
+    """The factors on an expert's logits."""
+
+    head_scale: float
+    """Calibrates the head on the frozen features, which `fit_head` leaves uncalibrated."""
+    head_weight: float
+    """Of that calibrated head, where it is blended with the branch."""
+    branch_weight: float
+
+    @classmethod
+    def load(cls, weights: Weights) -> Self:
+        """Read it from a saved expert of format 2."""
+        return cls(weights["head_scale"].item(), *weights["says"].tolist())
+
+
 def save_classifier(
-    head: nn.Linear, branch: Weights, logit_weights: Sequence[float], early_exit_threshold: float
+    head: nn.Linear, branch: Weights, calibration: Calibration, early_exit_threshold: float
 ) -> Weights:
-    """Return the tensors that `Classifier.load` reads, given those of the branch."""
-    blend = {"says": logit_weights, "sure": early_exit_threshold}  # the format fixes these keys
-    scalars = {key: torch.tensor(value, dtype=torch.float32) for key, value in blend.items()}
-    return head.state_dict(prefix="head.") | branch | scalars
+    """Return the tensors that `Classifier.load` reads, from an uncalibrated head and a branch."""
+    head_scale, *blend = calibration
+    calibrated = {name: head_scale * w for name, w in head.state_dict(prefix="head.").items()}
+    values = {"head_scale": head_scale, "says": blend, "sure": early_exit_threshold}
+    return (
+        calibrated | branch | {k: torch.tensor(v, dtype=torch.float32) for k, v in values.items()}
+    )
 
 
 def frozen_head(weights: Weights) -> nn.Linear:
@@ -110,8 +128,9 @@ def answer_pairs(
 
 def best_label(classes: Sequence[str], logits: Tensor) -> Json:
     """Make one input's answer from its [classes] logits."""
-    confidence, index = logits.softmax(0).max(0)
-    return {"label": classes[int(index)], "confidence": round(confidence.item(), 4)}
+    confidences, indices = logits.softmax(0).topk(min(MAX_TOP_K, len(classes)))
+    ranking = [(classes[i], c) for i, c in zip(indices.tolist(), confidences.tolist(), strict=True)]
+    return {"label": ranking[0][0], "confidence": round(ranking[0][1], 4), "ranking": ranking}
 
 
 def lower_activations(encoding: Encoding, rows: Sequence[int], depth: int) -> list[Tensor]:

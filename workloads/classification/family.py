@@ -6,29 +6,25 @@ features before and after. docs/method.md has the reasons.
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from workloads.base import Encoding, MemberAnswer, SavedFamily, Weights
+from workloads.base import ClassMapping, Encoding, MemberAnswer, SavedFamily, Weights
 from workloads.batching import BATCH_SIZE
 from workloads.class_statistics import ClassStatistics
-from workloads.classification.adapters import Adapter, Segment, load_adapter, save_adapter
+from workloads.classification.adapters import Segment, interpolate, load_adapter, save_adapter
 from workloads.classification.backbone import Backbone
-from workloads.classification.cache import TaskCache, features_under
+from workloads.classification.cache import ExtensionCache, TaskCache, features_under
 from workloads.classification.depths import default_depth
+from workloads.classification.drift import drift_rows, fit_drift
 from workloads.classification.expert import STATISTICS, best_label, lower_activations
 from workloads.classification.head import STATISTICS_RANK, statistics_of
 from workloads.discriminant import Discriminant
 
 POOLED_RANK = 2 * STATISTICS_RANK
-DRIFT_SAMPLES = 1024
-"""The most images that the features' drift is fitted to."""
-DRIFT_RIDGE = 0.002
-"""Of that regression, for each feature."""
 TEMPERATURE = 0.035
 """Turns cosines into probabilities."""
 MAX_ANSWERS = 5
@@ -51,15 +47,14 @@ class AdapterFamilies:
         """Move the adapter towards the update, and bring all statistics into its new features."""
         backbone, cache, before = self._backbone, TaskCache(folder), load_adapter(family.weights)
         updates = int(family.weights.get("updates", 0)) + 1
-        adapter = _interpolate(before, update, 2 / (updates + 2))
+        adapter = interpolate(before, update, 2 / (updates + 2))
         features = cache.adapted_features(backbone, adapter)
-        order = torch.randperm(len(cache.labels), generator=torch.Generator().manual_seed(0))
-        rows, parts = order[:DRIFT_SAMPLES], []
+        rows, parts = drift_rows(len(cache.labels)), []
 
         if family.members:
             placed, batches = backbone.place(before), rows.split(BATCH_SIZE)
             old = torch.cat([features_under(backbone, placed, cache.pixels[b]) for b in batches])
-            parts.append(fit_drift(old, features[rows])(_load_statistics(family)))
+            parts.append(fit_drift(old, features[rows])(_load_statistics(family, family.members)))
         if others:
             parts += map(fit_drift(cache.gate_features[rows], features[rows]), others.values())
         parts.append(statistics_of(features, cache, cache.trainable))
@@ -68,6 +63,17 @@ class AdapterFamilies:
         classes |= {name: len(own.counts) for name, own in others.items()}
         pooled = _save_statistics(parts, classes | {task: len(cache.classes)})
         return save_adapter(adapter) | pooled | {"updates": torch.tensor(updates)}
+
+    def extend(self, family: SavedFamily, task: str, folder: Path) -> Weights:
+        """Add a member's new images to its statistics. The adapter stays as it is."""
+        cache = ExtensionCache(folder)
+        features = cache.adapted_features(self._backbone, load_adapter(family.weights))
+        prior = cache.carry_over(_load_statistics(family, [task]), features)
+        return _with_member(family, task, prior.including(features, cache.labels, cache.trainable))
+
+    def relabel(self, family: SavedFamily, task: str, mapping: ClassMapping) -> Weights:
+        """Merge or drop a member's classes."""
+        return _with_member(family, task, _load_statistics(family, [task]).relabel(mapping))
 
     def load(self, family: SavedFamily) -> "FamilyClassifier":
         """Load a family for inference."""
@@ -80,7 +86,7 @@ class FamilyClassifier:
     def __init__(self, backbone: Backbone, family: SavedFamily) -> None:
         self._backbone, self._adapter = backbone, backbone.place(load_adapter(family.weights))
         self._classes = {task: details["classes"] for task, details in family.members.items()}
-        statistics = _load_statistics(family)
+        statistics = _load_statistics(family, family.members)
         self._discriminant = Discriminant(statistics, backbone.feature_blocks)
         self._prototypes = self._discriminant.prototypes(statistics)
 
@@ -113,18 +119,13 @@ class FamilyClassifier:
         return self._backbone.adapted_features(lower, [Segment(self._adapter, len(rows))])
 
 
-def fit_drift(before: Tensor, after: Tensor) -> Callable[[ClassStatistics], ClassStatistics]:
-    """Return a function that moves class means as these [samples, width] features have moved.
-
-    It is a ridge regression of the change, solved in the dual, so it shrinks towards a plain shift.
-    """
-    origin, change = before.mean(0), after - before
-    centred, shift = before - origin, change.mean(0)
-    ridge = DRIFT_RIDGE * before.numel() * torch.eye(len(before))
-    dual = torch.linalg.solve(centred @ centred.T + ridge, change - shift)
-    return lambda old: replace(
-        old, means=old.means + shift + (old.means - origin) @ centred.T @ dual
-    )
+def _with_member(family: SavedFamily, task: str, statistics: ClassStatistics) -> Weights:
+    """Return a family's weights with these statistics in place of one member's."""
+    classes = {name: len(own["classes"]) for name, own in family.members.items() if name != task}
+    rest = [_load_statistics(family, classes)] if classes else []
+    pooled = _save_statistics([*rest, statistics], classes | {task: len(statistics.counts)})
+    adapter = save_adapter(load_adapter(family.weights))
+    return adapter | pooled | {"updates": family.weights["updates"]}
 
 
 def _save_statistics(parts: Sequence[ClassStatistics], classes: Mapping[str, int]) -> Weights:
@@ -135,17 +136,11 @@ def _save_statistics(parts: Sequence[ClassStatistics], classes: Mapping[str, int
     return pooled.save(STATISTICS) | dict(zip(names, rows, strict=True))
 
 
-def _load_statistics(family: SavedFamily) -> ClassStatistics:
-    """Return the classes of the present members. The covariance is still that of all who joined."""
+def _load_statistics(family: SavedFamily, members: Iterable[str]) -> ClassStatistics:
+    """Return the classes of some members. The covariance is still that of all who joined."""
     pooled = ClassStatistics.load(family.weights, STATISTICS)
-    rows = torch.cat([family.weights[f"rows.{member}"] for member in family.members])
+    rows = torch.cat([family.weights[f"rows.{member}"] for member in members])
     share = float(pooled.counts[rows].sum()) / pooled.samples
     return ClassStatistics(
         pooled.counts[rows], pooled.means[rows], pooled.factor * share**0.5, pooled.squares * share
     )
-
-
-def _interpolate(start: Adapter, end: Adapter, share: float) -> Adapter:
-    """Move an adapter's factors part of the way to another's. An empty one changes nothing."""
-    start = start or {k: w * k.endswith(".down") for k, w in end.items()}
-    return {name: start[name].lerp(factor, share).half().float() for name, factor in end.items()}

@@ -30,11 +30,15 @@ def assign_folds(
         folds = [(offset + index) % FOLDS for index in range(len(rest))]
         fold_of.update(zip(rest, folds if 0 in folds else [0, *folds[1:]], strict=False))
         offset += len(rest)
-    if 0 not in fold_of.values():
+    return [fold_of.get(digest, VALIDATION_ONLY) for digest in digests]
+
+
+def check_validation_fold(folds: Sequence[int]) -> None:
+    """Raise if a new task has nothing to validate on."""
+    if 0 not in folds:
         raise ExpertGateError(
             "No class has two different images, so none can be held out for validation. Add more."
         )
-    return [fold_of.get(digest, VALIDATION_ONLY) for digest in digests]
 
 
 def data_warnings(
@@ -44,7 +48,7 @@ def data_warnings(
     validation_only: Sequence[bool],
     files: Sequence[str] = (),
 ) -> list[str]:
-    """Warn of conflicting labels, leaks into the validation split, and unvalidated classes."""
+    """Warn of conflicting labels, and of leaks into the validation split."""
     notes, label_of = [], dict(zip(digests, names, strict=True))
     if conflicts := [at for at, digest in enumerate(digests) if names[at] != label_of[digest]]:
         first = conflicts[0]
@@ -58,7 +62,12 @@ def data_warnings(
             f"The validation split repeats {copies} of the training images. "
             "Those count as training images."
         )
-    held_out = min(folds)
+    return notes
+
+
+def unvalidated_classes(names: Sequence[str], folds: Sequence[int]) -> list[str]:
+    """Warn of classes that have no image in the validation fold."""
+    notes, held_out = [], min(folds)
     validated = {name for name, fold in zip(names, folds, strict=True) if fold == held_out}
     if missing := sorted(set(names) - validated):
         more = (

@@ -1,13 +1,15 @@
 """Linear heads from class statistics, and their validation and calibration."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from workloads.base import Json
 from workloads.class_statistics import ClassStatistics
 from workloads.classification.cache import TaskCache
 from workloads.discriminant import Discriminant
@@ -26,6 +28,8 @@ class ValidationResult:
 
     logits: Tensor
     """[validation samples, classes], already divided by the temperature."""
+    labels: Tensor
+    """[validation samples]"""
     temperature: float
     accuracy: float
     log_loss: float
@@ -39,6 +43,15 @@ class ValidationResult:
         half = math.sqrt(prior * p * (1 - p) + prior**2 / 4)
         low, high = (round((p + prior / 2 + side) / (1 + prior), 4) for side in (-half, half))
         return max(0, low), min(1, high)
+
+    @property
+    def details(self) -> Json:
+        """The figures that `tasks` shows."""
+        return {
+            "validation_accuracy": self.accuracy,
+            "validation_interval": list(self.interval),
+            "validation_samples": len(self.labels),
+        }
 
     def __str__(self) -> str:
         return "{:.1%} (95% interval {:.0%} to {:.0%})".format(self.accuracy, *self.interval)
@@ -79,9 +92,25 @@ def cross_validate_head(
 
     It is only fair on features that were not trained on these images.
     """
+    result = hold_out(partial(statistics_of, features, cache), features, cache, blocks, cache.folds)
+    assert result  # a new task has a class of two images
+    return result
+
+
+def hold_out(
+    fit: Callable[[Tensor], ClassStatistics],
+    features: Rows,
+    cache: TaskCache,
+    blocks: Sequence[int],
+    folds: Tensor,
+) -> ValidationResult | None:
+    """Hold out each of these folds in turn, from the statistics that `fit` gives for a mask.
+
+    Returns None if every image that was held out was the only one of its class.
+    """
     logits, labels = [], []
-    for fold in cache.folds.unique():
-        statistics = statistics_of(features, cache, cache.trainable & (cache.folds != fold))
+    for fold in folds.unique():
+        statistics = fit(cache.trainable & (cache.folds != fold))
         held_out = (cache.folds == fold) & (statistics.counts > 0)[cache.labels]
         if held_out.any():
             scores = _logits(fit_head(statistics, blocks), features, held_out)
@@ -89,20 +118,20 @@ def cross_validate_head(
             labels.append(cache.labels[held_out])
         if sum(map(len, labels)) >= ENOUGH_HELD_OUT:
             break
-    return _validate(torch.cat(logits), torch.cat(labels))
+    return measure(torch.cat(logits), torch.cat(labels)) if labels else None
 
 
 def validate_logits(logits: Tensor, cache: TaskCache) -> ValidationResult:
     """Calibrate [validation samples, classes] logits, and measure them against the labels."""
-    return _validate(logits, cache.labels[cache.validation])
+    return measure(logits, cache.labels[cache.validation])
 
 
 def _logits(head: nn.Linear, features: Rows, mask: Tensor) -> Tensor:
     return torch.cat([head(chunk) for _, chunk in features.chunks(mask)])
 
 
-def _validate(logits: Tensor, labels: Tensor) -> ValidationResult:
-    """Calibrate by temperature scaling (Guo et al., 2017), on a grid."""
+def measure(logits: Tensor, labels: Tensor) -> ValidationResult:
+    """Calibrate by temperature scaling (Guo et al., 2017) on a grid, and compute the metrics."""
     counts = labels.bincount()
     weights = 1 / (counts[labels] * counts.count_nonzero())
     # Smoothed targets (Platt, 1999) keep a perfect score on few samples from implying certainty.
@@ -118,7 +147,7 @@ def _validate(logits: Tensor, labels: Tensor) -> ValidationResult:
     accuracy = round(float(weights @ (logits.argmax(1) == labels).float()), 4)
     effective_samples = 1 / float(weights.square().sum())
     return ValidationResult(
-        logits / temperature, temperature, accuracy, float(losses.min()), effective_samples
+        logits / temperature, labels, temperature, accuracy, float(losses.min()), effective_samples
     )
 
 

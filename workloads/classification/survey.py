@@ -9,12 +9,12 @@ from unicodedata import normalize
 from PIL import Image
 from torch import Tensor
 
-from workloads.base import Advance, Data, Sample, Survey
+from workloads.base import Advance, Data, LabelledSample, Sample, Survey
 from workloads.classification.data.label_files import MIN_IMAGES
 from workloads.classification.data.layout import Layout
 from workloads.classification.data.sources import layout_of
 from workloads.errors import ExpertGateError, about
-from workloads.fingerprint import Fingerprint
+from workloads.fingerprint import Fingerprint, sample_fingerprint
 from workloads.reading.images import Source, to_pixels
 from workloads.spelling import option
 
@@ -27,7 +27,7 @@ def survey(data: Data, advance: Advance) -> Survey:
     counts: Counter[str] = Counter()
     validation: Counter[str] = Counter()
     errors, failed_labels, fingerprint = [], set(), Fingerprint()
-    layout, copies = layout_of(data), _Copies()
+    layout, copies, labelled = layout_of(data), _Copies(), set()
     for sample, validation_only in _samples(layout):
         if error := _read_error(sample):
             errors.append(error)
@@ -35,6 +35,8 @@ def survey(data: Data, advance: Advance) -> Survey:
         else:
             (validation if validation_only else counts)[sample.truth] += 1
             fingerprint.add(_content(sample.load()), sample.truth, validation_only)
+            if not validation_only:
+                labelled.add(identify(sample))
             copies.add(sample)
         advance(1)
 
@@ -47,22 +49,30 @@ def survey(data: Data, advance: Advance) -> Survey:
         raise ExpertGateError(
             f"No training image of the class {emptied[0]!r} can be read. Repair or drop the class."
         )
-    _check_counts(counts)
+    if not counts:
+        raise ExpertGateError("There are no training images. Add some.")
+    if not data.known_classes:
+        _check_counts(counts)
     _check_names(counts)
-    if unseen := sorted(validation.keys() - counts.keys()):
+    if unseen := sorted(validation.keys() - counts.keys() - set(data.known_classes)):
         raise ExpertGateError(
             f"The class {unseen[0]!r} is in the validation split but not in the training split. "
             "Check its spelling, or add training images of it."
         )
     notes = layout.notes + layout.options.notes() + copies.notes()
     samples = counts.total() + validation.total()
-    return Survey(samples, frozenset(counts), errors, notes, str(fingerprint))
+    return Survey(samples, frozenset(counts), errors, notes, str(fingerprint), labelled)
 
 
 def training_samples(data: Data) -> Iterator[tuple[Sample, bool]]:
     """Yield each sample to learn from, and whether it is in the user's validation split."""
     pairs = _samples(layout_of(data))
     return (pair for pair in pairs if not (data.skip_unreadable and _read_error(pair[0])))
+
+
+def identify(sample: Sample) -> LabelledSample:
+    """Return a sample's fingerprint and label."""
+    return LabelledSample(sample_fingerprint(_content(sample.load())), sample.truth)
 
 
 def sample_pixels(sample: Sample, size: int) -> Tensor:
@@ -112,8 +122,6 @@ def _content(source: Source) -> Path | bytes:
 
 
 def _check_counts(counts: Counter[str]) -> None:
-    if not counts:
-        raise ExpertGateError("There are no training images. Add some.")
     if len(counts) == 1:
         raise ExpertGateError(
             f"There is only one class, {next(iter(counts))!r}. "

@@ -1,7 +1,10 @@
 """Trains a classification expert: a head on the frozen features, and an adapter if that errs."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
+
+from torch import Tensor
 
 from workloads.base import Plan, Trained, Trainer
 from workloads.classification.adapters import Adapter, load_adapter, save_adapter
@@ -19,10 +22,11 @@ from workloads.classification.candidates import Candidate, FrozenHead
 from workloads.classification.depths import default_depth, depth_of
 from workloads.classification.expert import STATISTICS
 from workloads.classification.head import (
+    ValidationResult,
     cross_validate_head,
+    measure,
     statistics_of,
     validate_head,
-    validate_logits,
 )
 from workloads.classification.tuning import Teacher
 
@@ -122,14 +126,7 @@ class Training:
         backbone, cache, adapter = self._backbone, self._cache, branch.adapter()
         features = cache.adapted_features(backbone, adapter)
         adapted = validate_head(features, cache, backbone.feature_blocks)
-        blends = {
-            weight: validate_logits(self._frozen.logits.lerp(adapted.logits, weight), cache)
-            for weight in BRANCH_WEIGHTS
-        }
-        weight = max(
-            blends, key=lambda w: blends[w].score - 2 * self._noise * abs(w - USUAL_BRANCH_WEIGHT)
-        )
-        result = blends[weight]
+        weight, result = best_blend(self._frozen.logits, adapted, BRANCH_WEIGHTS)
         log.info("Adapter: validation accuracy %s, branch weight %g", result, weight)
         self._explanation.append(
             f"With {branch.depth} of {len(backbone)} blocks adapted from {origin}, "
@@ -148,3 +145,13 @@ class Training:
             early_exit_threshold=EARLY_EXIT_THRESHOLD,
             losses=losses,
         )
+
+
+def best_blend(
+    frozen_logits: Tensor, adapted: ValidationResult, weights: Sequence[float]
+) -> tuple[float, ValidationResult]:
+    """Choose the weight of an adapter's logits. Only a clear gain moves it from the usual one."""
+    blends = {w: measure(frozen_logits.lerp(adapted.logits, w), adapted.labels) for w in weights}
+    noise = 1 / adapted.effective_samples
+    best = max(blends, key=lambda w: blends[w].score - 2 * noise * abs(w - USUAL_BRANCH_WEIGHT))
+    return best, blends[best]

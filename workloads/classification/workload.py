@@ -1,7 +1,6 @@
 """The image classification workload."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -30,21 +29,22 @@ from workloads.base import (
     Workload,
 )
 from workloads.batching import batched
-from workloads.classification.augmentations import AugmentationSampler
 from workloads.classification.backbone import (
     Backbone,
     BackboneOptions,
     BackboneSettings,
     fetch_backbone,
 )
-from workloads.classification.cache import TaskCache, extract
+from workloads.classification.cache import ExtensionCache, TaskCache
+from workloads.classification.caching import cache_task
 from workloads.classification.data.sources import read_inputs, read_split
 from workloads.classification.demo import write_demo
 from workloads.classification.depths import check_depth, depth_of, searched_depths
 from workloads.classification.expert import Classifier, answer_pairs
+from workloads.classification.extending import ClassifierExtensions, Extending
 from workloads.classification.family import AdapterFamilies
 from workloads.classification.paper import train_copy
-from workloads.classification.survey import survey, training_samples
+from workloads.classification.survey import survey
 from workloads.classification.training import Training
 from workloads.errors import ExpertGateError
 from workloads.reading.images import decoded_size, to_pixels, to_png
@@ -69,6 +69,7 @@ class Classification(Workload):
         self.window = max(1, min(MAX_WINDOW, WINDOW_PIXELS // self.backbone.settings.image_size**2))
         self._is_paper = self.backbone.settings.preset == "paper"
         self.families = None if self._is_paper else AdapterFamilies(self.backbone)
+        self.extensions = None if self._is_paper else ClassifierExtensions(self.backbone)
 
     @classmethod
     def found(cls, options: Mapping[str, Any]) -> Foundation:
@@ -94,14 +95,7 @@ class Classification(Workload):
 
     def cache(self, data: Data, folder: Path, advance: Advance, mapper: Mapper) -> GateData:
         """Cache each image's pixels and features, and return the gate's training data."""
-        sampler = AugmentationSampler(self.backbone, sum(1 for _ in read_split(data, "train")))
-        extract_all = partial(mapper, lambda workload, batch: extract(workload.backbone, batch))
-        cache = TaskCache.write(
-            sampler.observe(training_samples(data)), folder, extract_all, advance
-        )
-        return GateData(
-            cache.gate_features, cache.labels, cache.folds, sampler.augmentations(), cache.notes
-        )
+        return cache_task(self.backbone, data, folder, advance, mapper)
 
     def check(self, plan: Plan) -> None:
         """Refuse workload options, and any depth that cannot be trained."""
@@ -115,6 +109,8 @@ class Classification(Workload):
     def train(self, folder: Path, plan: Plan, trainer: Trainer) -> Trained:
         """Train an adapter or, under the paper preset, a whole copy of the network."""
         self.check(plan)
+        if ExtensionCache.exists(folder):
+            return Extending(self.backbone, ExtensionCache(folder), plan, trainer).run()
         if self._is_paper:
             return train_copy(self.backbone, TaskCache(folder), plan, trainer)
         return Training(self.backbone, TaskCache(folder), plan, trainer).run()
@@ -177,5 +173,6 @@ class Classification(Workload):
         return {
             "accuracy": correct,
             "oracle_accuracy": outcome.oracle["label"] == outcome.truth,
+            "label_accuracy": outcome.answer["label"] == outcome.truth,
             "answered_accuracy": correct and outcome.known,
         }

@@ -19,6 +19,23 @@ class FittedGate(NamedTuple):
     weights: Weights
     validation_error: float
     """The mean error on held-out data. Only that can be compared with another gate's error."""
+    suspects: Mapping[int, int] = {}
+    """The samples whose group looks wrong, worst first, each with the group that it looks like."""
+
+
+class Novelty(NamedTuple):
+    """How unlike a gate's own data some inputs are."""
+
+    known: Tensor
+    """[batch] booleans, true where an input is within the gate's threshold."""
+    ranks: Tensor | None = None
+    """[batch]: the share of the gate's held-out inputs that are more familiar, if it keeps them."""
+
+    @classmethod
+    def of(cls, scores: Tensor, threshold: Tensor, held_out: Tensor | None) -> Self:
+        """Compare [batch] novelty scores with a threshold, and with sorted held-out scores."""
+        ranks = None if held_out is None else torch.searchsorted(held_out, scores) / len(held_out)
+        return cls(scores <= threshold, ranks)
 
 
 class OldGate(NamedTuple):
@@ -88,8 +105,8 @@ class GateKind(ABC):
         return self.pack(gate).errors(features)[:, 0]
 
     @abstractmethod
-    def is_known(self, gate: Weights, features: Tensor) -> Tensor:
-        """Novelty detection: [batch] booleans, true where an input is like the gate's own data."""
+    def novelty(self, gate: Weights, features: Tensor) -> Novelty:
+        """Say how unlike the gate's own data each row of [batch, width] features is."""
 
     @abstractmethod
     def route(self, features: Tensor, scores: Sequence[Score], gates: GateLookup) -> Route:

@@ -15,7 +15,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orchestrator.gating.kinds.base import FittedGate, GateKind, GateLookup, OldGate, Shares
+from orchestrator.gating.kinds.base import (
+    FittedGate,
+    GateKind,
+    GateLookup,
+    GateStack,
+    Novelty,
+    OldGate,
+    Shares,
+)
 from orchestrator.gating.routes import Route, Score, softmax
 from workloads.base import VALIDATION_ONLY, GateData, Weights, validation_mask
 from workloads.discriminant import whitening
@@ -53,7 +61,12 @@ class GaussianGate(GateKind):
             distances[own], errors[own] = self._distances(gate, x[own]), self.score(gate, x[own])
         gate = _solve(x[trainable], data.resolution, rank)
         gate["threshold"] = THRESHOLD_MARGIN * distances.quantile(self.settings.known_quantile)
+        gate["held_out"] = distances.sort().values
         return FittedGate(gate, float(errors[validation_mask(folds)].mean()))
+
+    def pack(self, gate: Weights, coarse: bool = False) -> GateStack:
+        """Leave out the held-out distances, whose number differs from gate to gate."""
+        return super().pack({name: w for name, w in gate.items() if name != "held_out"})
 
     def errors(self, packed: Weights, features: Tensor) -> Tensor:
         """Apply the formula above, with a penalty for features that do not match."""
@@ -61,9 +74,9 @@ class GaussianGate(GateKind):
         logs = packed["log_spread"] + distances.log1p() + MISMATCH_PENALTY * mismatch
         return logs.clamp(max=MAX_LOG_ERROR).exp().cpu()
 
-    def is_known(self, gate: Weights, features: Tensor) -> Tensor:
-        """Compare each input's Mahalanobis distance with the threshold."""
-        return self._distances(gate, features) <= gate["threshold"]
+    def novelty(self, gate: Weights, features: Tensor) -> Novelty:
+        """Compare each input's Mahalanobis distance with those of the held-out data."""
+        return Novelty.of(self._distances(gate, features), gate["threshold"], gate.get("held_out"))
 
     def route(self, features: Tensor, scores: Sequence[Score], gates: GateLookup) -> Route:
         """Give each task its posterior probability under a uniform prior."""

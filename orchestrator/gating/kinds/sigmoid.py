@@ -10,7 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orchestrator.gating.kinds.base import FittedGate, GateKind, GateLookup, OldGate, Shares
+from orchestrator.gating.kinds.base import (
+    FittedGate,
+    GateKind,
+    GateLookup,
+    Novelty,
+    OldGate,
+    Shares,
+)
 from orchestrator.gating.routes import Route, Score, softmax
 from workloads.base import GateData, Weights, validation_mask
 
@@ -57,9 +64,9 @@ class SigmoidGate(GateKind):
         x = features.to(packed["encoder"]).sigmoid()
         return (_logits(packed, x).sigmoid() - x).square().sum(2).sqrt().T.cpu()
 
-    def is_known(self, gate: Weights, features: Tensor) -> Tensor:
+    def novelty(self, gate: Weights, features: Tensor) -> Novelty:
         """Accept every input: the paper has no novelty detection."""
-        return torch.ones(len(features), dtype=torch.bool)
+        return Novelty(torch.ones(len(features), dtype=torch.bool))
 
     def route(self, features: Tensor, scores: Sequence[Score], gates: GateLookup) -> Route:
         """Give the paper's probabilities, p_i = exp(-er_i / t) / Σ_j exp(-er_j / t).

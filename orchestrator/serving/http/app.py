@@ -67,6 +67,7 @@ class Health(BaseModel):
     )
     version: int = Field(description="The version being served.")
     stale: bool = Field(description="Whether the store has a newer version that failed to load.")
+    pinned: int | None = Field(None, description="The version at which `pin` holds the servers.")
     problem: str | None = Field(
         None, description="What is wrong. It takes the API key to see this."
     )
@@ -127,6 +128,7 @@ def build_api(
             status="degraded" if damage else "ok",
             version=watcher.version,
             stale=bool(stale),
+            pinned=watcher.pinned,
             problem=None if access_error(request.headers, key) else problem,
         )
 

@@ -6,9 +6,10 @@ from fastapi import APIRouter, HTTPException, Query, Request
 from fastapi.responses import JSONResponse
 from starlette.datastructures import UploadFile
 
+from orchestrator.inference.options import PredictOptions
 from orchestrator.schemas import PredictionRecord, TaskRecord
 from orchestrator.serving.http.limits import MAX_INPUTS
-from orchestrator.serving.service import ParsedRequest, PredictOptions, Service
+from orchestrator.serving.service import ParsedRequest, Service
 
 VERSION_HEADER = "Ensemble-Version"
 NOT_FILES = ("application/x-www-form-urlencoded", "application/json")

@@ -8,6 +8,7 @@ from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
+from orchestrator.inference.options import PredictOptions
 from orchestrator.inference.predictor import Predictor
 from orchestrator.schemas import PredictionRecord
 from orchestrator.serving.http.v2_tensors import (
@@ -18,7 +19,7 @@ from orchestrator.serving.http.v2_tensors import (
     parse_request,
     respond,
 )
-from orchestrator.serving.service import ParsedRequest, PredictOptions, Service
+from orchestrator.serving.service import ParsedRequest, Service
 from workloads.base import Json
 
 MODEL = "ensemble"
@@ -79,7 +80,7 @@ def router(service: Service) -> APIRouter:
         }
 
     async def infer(request: Request, model: str, version: str | None = None) -> Response:
-        """Answer for encoded files. The request's parameters may hold "task" and "reject"."""
+        """Answer for encoded files. The request's parameters may hold those of /predict."""
         predictor = _predictor_for(service, model, version)
         call = _Call(predictor)
         records = await service.answer(request, call.parse, predictor)
@@ -140,7 +141,7 @@ def _outputs(predictor: Predictor, records: Sequence[PredictionRecord]) -> dict[
         return Tensor("BYTES", [_text(record.get(key)) for record in records])
 
     def numbers(key: str) -> Tensor:
-        return Tensor("FP32", [record.get(key, 0.0) for record in records])
+        return Tensor("FP32", [record.get(key) or 0.0 for record in records])
 
     return {
         "known": Tensor("BOOL", [record.get("known", False) for record in records]),
@@ -148,6 +149,7 @@ def _outputs(predictor: Predictor, records: Sequence[PredictionRecord]) -> dict[
         predictor.workload.answer_key: texts(predictor.workload.answer_key),
         "confidence": numbers("confidence"),
         "label_confidence": numbers("label_confidence"),
+        "novelty": numbers("novelty"),
         "error": texts("error"),
         "record": Tensor("BYTES", list(map(_text, records))),
     }

@@ -34,7 +34,7 @@ def stacked(gates, kind="linear", device="cpu"):
 
 
 def known_share(gate, x, **settings):
-    return kind_of(**settings).is_known(gate, x).float().mean()
+    return kind_of(**settings).novelty(gate, x).known.float().mean()
 
 
 def likeliest(gates, x):
@@ -59,7 +59,7 @@ def fit(tmp_path):
 
 def test_the_error_is_that_of_the_best_regularised_code(fit):
     x, groups = cloud(0, 200)
-    gate, _ = fit(x, groups)
+    gate, *_ = fit(x, groups)
     means = torch.stack([x[groups == group].mean(0) for group in range(3)])
     _, sizes, axes = torch.linalg.svd((x - means[groups]) / len(x) ** 0.5, full_matrices=False)
     decoder = axes[:6] * sizes[:6, None]
@@ -93,7 +93,7 @@ def test_gates_of_very_different_sizes_give_comparable_errors(fit):
 
 
 def test_a_gate_recognises_fresh_inputs_of_its_own_task_only(fit):
-    gate, _ = fit(*cloud(0, 300))
+    gate, *_ = fit(*cloud(0, 300))
     own, other = (known_share(gate, cloud(world, 1000, seed=1)[0]) for world in (0, 1))
     assert 0.94 < own < 1
     assert other < 0.05
@@ -122,7 +122,7 @@ def test_nothing_is_fitted_to_the_users_validation_data(fit):
     x, groups = cloud(0, 60)
     folds = torch.arange(60) % 5
     aside = torch.cat([folds, torch.full((60,), VALIDATION_ONLY)])
-    both, _ = fit(torch.cat([x, x + 5]), groups.repeat(2), aside)
+    both, *_ = fit(torch.cat([x, x + 5]), groups.repeat(2), aside)
     assert torch.equal(both["means"], fit(x, groups, folds)[0]["means"])
 
 
@@ -157,7 +157,7 @@ def test_inputs_of_an_augmentation_go_to_the_task_that_has_them_as_its_own(fit):
 def test_an_input_amid_the_classes_is_novel_though_it_is_reconstructed_well(fit):
     generator, labels = torch.Generator().manual_seed(0), torch.arange(400) % 4
     means = 0.3 * torch.randn(4, 400, generator=generator)
-    gate, _ = fit(means[labels] + torch.randn(400, 400, generator=generator) / 2, labels)
+    gate, *_ = fit(means[labels] + torch.randn(400, 400, generator=generator) / 2, labels)
     between = means.mean(0) + torch.randn(200, 400, generator=generator) / 2.5
     assert kind_of().score(gate, between).mean() < gate["usual_error"] / gate["scale"]
     assert known_share(gate, between) < 0.05
@@ -196,5 +196,5 @@ def test_tasks_with_one_mean_but_other_directions_take_nothing_from_each_other(f
         new = fit(x, groups).weights
         return kind_of().estimate_overlap({"old": OldGate(old, 300)}, new, data)["old"].forgetting
 
-    old, _ = fit(centred(0, seed=0), groups := torch.zeros(300, dtype=torch.long))
+    old, *_ = fit(centred(0, seed=0), groups := torch.zeros(300, dtype=torch.long))
     assert (share(0), share(1)) == (pytest.approx(0.5, abs=0.1), pytest.approx(0, abs=0.05))

@@ -144,7 +144,11 @@ def test_metrics_count_task_and_label_and_average_over_tasks(ensemble):
     metrics = ensemble.evaluate(
         {"shapes": [*pairs, (stray, guess["label"])], "stripes": stripes(1)}
     )
+    classes = metrics["tasks"]["shapes"].pop("classes")
+    assert sum(own["support"] for own in classes.values()) == 4
     assert metrics["tasks"]["shapes"] == {
+        "samples": 4,
+        "label_accuracy": 0.5,
         "accuracy": 0.5,
         "oracle_accuracy": 0.75,
         "answered_accuracy": 0.5,
@@ -181,3 +185,26 @@ def test_the_workload_gets_all_of_a_batchs_rows_and_experts_in_one_call(
     [pairs] = calls
     assert {row for row, _ in pairs} == set(range(len(mixed)))
     assert len({expert for _, expert in pairs}) == 3
+
+
+def test_the_top_answers_start_with_the_answer_and_span_tasks_that_are_close(learned_copy):
+    learn_here(learned_copy, "twin", shapes(30, seed=3), agree, depth=0)
+    ensemble, inputs = Ensemble.open(learned_copy), shapes(5, seed=4)
+    plain = ensemble.predict(inputs, reject=False)
+    for alone, record in zip(plain, ensemble.predict(inputs, reject=False, top_k=4), strict=True):
+        first, *rest = top = record.pop("top")
+        assert record == alone
+        assert first.items() <= record.items()
+        assert (rest[0]["label"], rest[0]["task"] != first["task"]) == (first["label"], True)
+        assert rest == sorted(rest, key=lambda each: -each["confidence"])
+        assert sum(each["confidence"] for each in top) == pytest.approx(1, abs=0.01)
+
+
+def test_novelty_is_a_rank_among_the_tasks_own_inputs_and_sets_the_reject_rate(ensemble):
+    inputs = stripes(60, seed=9)
+    novelties = [record["novelty"] for record in ensemble.predict(inputs)]
+    assert fmean(novelties) == pytest.approx(0.45, abs=0.15)
+    for rate in (0, 0.2, 0.5):
+        known = [record["known"] for record in ensemble.predict(inputs, reject_rate=rate)]
+        assert 1 - fmean(known) == pytest.approx(rate, abs=0.15)
+    assert ensemble.predict(Image.new("RGB", (48, 48), "red"))[0]["novelty"] == 1

@@ -33,7 +33,7 @@ def test_the_estimate_is_near_the_real_loss(blank, old, new):
 @pytest.mark.parametrize("seed", [0, 3], ids=["the same images", "other images"])
 def test_a_twin_is_asked_about_and_a_no_changes_nothing(learned_copy, seed):
     before, asked = contents(learned_copy), []
-    with pytest.raises(ExpertGateError, match="not learned"):
+    with pytest.raises(ExpertGateError, match="Nothing was changed"):
         learn_here(learned_copy, "twin", shapes(30, seed), asked.append, depth=0)
     [question] = asked
     assert "% of the inputs of 'shapes'" in question

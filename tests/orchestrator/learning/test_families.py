@@ -10,12 +10,12 @@ from orchestrator.learning.families import MAX_MEMBERS, find_relatives
 from orchestrator.store.records import Family, Snapshot
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_family, load_workload
-from tests.support import agree, contents, file_of, glyphs, learn_here, stripes
+from tests.support import agree, contents, extend_here, file_of, glyphs, learn_here, stripes
 from workloads.class_statistics import ClassStatistics
 from workloads.classification.adapters import load_adapter
 from workloads.classification.backbone import Backbone
 from workloads.classification.cache import features_under
-from workloads.classification.family import fit_drift
+from workloads.classification.drift import fit_drift
 
 TASKS = {"a": "O8E", "b": "QBF", "c": "G6P"}
 
@@ -202,3 +202,21 @@ def test_drift_moves_the_means_of_classes_that_it_was_not_fitted_to():
     after, expected = (x + x @ change / 10 + 1 for x in (before, means))
     moved = fit_drift(before, after)(ClassStatistics.of(means, torch.arange(4), 1)).means
     assert (moved - expected).norm() < 0.1 * (means + 1 - expected).norm()
+
+
+def test_a_family_follows_a_members_extension_and_edits(copy, family_rows):
+    def labels(characters):
+        family_rows.clear()
+        records = ensemble.predict(glyphs(characters, 10, seed=1), reject=False, top_k=7)
+        assert family_rows
+        return {each["label"] for record in records for each in record["top"]}
+
+    ensemble, before = Ensemble.open(copy), mismatch(copy, "b")
+    extend_here(copy, "a", glyphs("G", 8), agree)
+    assert (members(copy), mismatch(copy, "b")) == ([("a", "b")], pytest.approx(before, abs=0.01))
+    assert labels("GQ") == set("O8EGQBF")
+    assert ensemble.evaluate({"a": glyphs("G", 20, seed=1)})["accuracy"] > 0.5
+    ensemble.classes.rename("a", "G", "g")
+    assert labels("GQ") >= set("O8EgQBF")
+    ensemble.classes.drop("a", "8", confirm=agree)
+    assert "8" not in labels("8B")

@@ -147,3 +147,22 @@ def test_an_unexpected_failure_is_json_too_and_reveals_nothing(start, experts, m
     assert "secret" not in reply.text
     monkeypatch.setattr(experts.workload, "encode", encode)
     assert post(url).ok
+
+
+def test_a_query_sets_the_number_of_answers_and_the_reject_rate(start):
+    url = start()
+    record = post(url, params={"top_k": 3, "reject_rate": 0}).json()
+    assert (len(record["top"]), record["top"][0]["label"]) == (3, record["label"])
+    assert 0 <= record["novelty"] <= 1
+    strange = encoded(Image.new("RGB", (48, 48), "red"))
+    known = [post(url, strange, params={"reject_rate": f}).json()["known"] for f in (0, 0.01)]
+    assert known == [True, False]
+    for wrong in ({"top_k": 21}, {"reject_rate": 3}, {"reject_rate": 0.1, "reject": False}):
+        assert post(url, params=wrong).json()["code"] == "invalid_option"
+
+
+def test_health_names_the_pinned_version(start, store, watcher):
+    store.pin(2)
+    watcher.refresh()
+    health = requests.get(f"{start()}/healthz", timeout=60).json()
+    assert health == {"status": "ok", "version": 2, "stale": False, "pinned": 2}

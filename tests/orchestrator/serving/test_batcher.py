@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from orchestrator import ExpertGateError
+from orchestrator.inference.pending import Query
 from orchestrator.progress import Recorder
 from orchestrator.serving.batcher import Batcher, Decoder
 from tests.support import agree, encoded, file_of, glyphs, learn_here, shapes, stripes
@@ -23,7 +24,7 @@ def drive(watcher, experts):
 
         async def ask(*images, among=()):
             prepared = [await decoder.decode(encoded(image)) for image in images]
-            calls = [batcher.predict(watcher.predictor, each, among) for each in prepared]
+            calls = [batcher.predict(watcher.predictor, each, Query(among)) for each in prepared]
             return list(map(asyncio.create_task, calls))
 
         async with batcher.running(), asyncio.timeout(60):

@@ -1,12 +1,15 @@
 import pytest
 
 from orchestrator import Ensemble
+from orchestrator.inference.options import PredictOptions
 from tests.support import agree, eventually, file_of, glyphs, learn_here, shapes
 from workloads.base import Data
 
 
 def answer(predictor, image):
-    [record] = predictor.stream(predictor.workload.inputs(Data(image)), reject=False)
+    [record] = predictor.stream(
+        predictor.workload.inputs(Data(image)), PredictOptions(reject=False)
+    )
     return record["task"], record["label"]
 
 
@@ -69,3 +72,17 @@ def test_damage_to_the_served_version_is_found_before_any_request_needs_the_file
     eventually(lambda: "Task 'digits'" in faults(), pause=0.05)
     file.write_bytes(sound)
     eventually(lambda: not faults(), pause=0.05)
+
+
+def test_a_pin_holds_the_server_and_unpinning_releases_it(watcher, store):
+    triangle, ensemble = shapes(1)[0][0], Ensemble.open(store.root)
+    ensemble.classes.rename("shapes", "triangle", "wedge")
+    watcher.refresh()
+    assert answer(watcher.predictor, triangle) == ("shapes", "wedge")
+    ensemble.pin(3)
+    ensemble.remove("stripes")
+    watcher.refresh()
+    assert (watcher.version, answer(watcher.predictor, triangle)) == (3, ("shapes", "triangle"))
+    ensemble.unpin()
+    watcher.refresh()
+    assert (watcher.version, answer(watcher.predictor, triangle)) == (7, ("shapes", "wedge"))

@@ -45,6 +45,17 @@ def join(store, name, *others):
     return committed
 
 
+def amend(store, name, action):
+    """Change a task in place, as an extension or an edit of its classes does."""
+    old, committed = store.snapshot().task(name), None
+    task = put_task(store, name, f"{held(store)[name]} {action}")
+    task = task.model_copy(update={"fingerprints": store.put(b"fingerprints")})
+    while not committed:
+        (latest := store.snapshot()).check_unchanged(old)
+        committed = store.amend(latest, task, None, action, "")
+    return committed
+
+
 def gc(store, keep=1):
     return collect(store, keep, lambda _: True)
 
@@ -78,6 +89,9 @@ OPERATIONS = {
     "learn": lambda root: add(Store(root), "c"),
     "join": lambda root: join(Store(root), "c", "a"),
     "replace": lambda root: replace(Store(root), "a", "new"),
+    "extend": lambda root: amend(Store(root), "a", "extend"),
+    "drop": lambda root: amend(Store(root), "a", "drop"),
+    "pin": lambda root: Store(root).pin(3),
     "remove": lambda root: Store(root).remove("a"),
     "rollback": lambda root: Store(root).rollback(3),
     "gc": lambda root: gc(Store(root)),

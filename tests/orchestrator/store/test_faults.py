@@ -29,6 +29,9 @@ AFTER = {
     "learn": BEFORE | {"c": "c"},
     "join": BEFORE | {"c": "c"},
     "replace": {"a": "new", "b": "b"},
+    "extend": {"a": "a extend", "b": "b"},
+    "drop": {"a": "a drop", "b": "b"},
+    "pin": BEFORE,
     "remove": {"b": "b"},
     "rollback": BEFORE | {"x": "x"},
     "gc": BEFORE,
@@ -72,7 +75,8 @@ def test_a_change_that_is_cut_short_is_all_or_nothing(operation, fault, copies):
         latest = add(store, "later")
         age(root)
         gc(store)
-        assert len(list(root.glob("files/*"))) == 1 + 2 * len(latest.tasks) + len(latest.families)
+        needed = latest.owners.keys() | store.served().owners.keys()
+        assert len(list(root.glob("files/*"))) == 1 + len(needed)
         assert not list(root.rglob("*.draft"))
         if not struck:
             break

@@ -9,7 +9,7 @@ A gate is stored as the class statistics that this needs. docs/store.md lists it
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -20,19 +20,32 @@ from orchestrator.gating.kinds.base import (
     GateKind,
     GateLookup,
     GateStack,
+    Novelty,
     OldGate,
     Shares,
 )
+from orchestrator.gating.kinds.linear.calibration import HeldOut, calibrate
 from orchestrator.gating.kinds.linear.forgetting import simulate_forgetting
 from orchestrator.gating.kinds.linear.format1 import (
     Format1Reranker,
     is_format_1,
     recover_statistics,
 )
-from orchestrator.gating.kinds.linear.novelty import novelty, signals
+from orchestrator.gating.kinds.linear.label_errors import LabelErrors
+from orchestrator.gating.kinds.linear.novelty import (
+    held_out_scores,
+    novelty_scores,
+    projections,
+    signals,
+)
 from orchestrator.gating.kinds.linear.overlap import Overlap
 from orchestrator.gating.kinds.linear.reranker import Reranker
-from orchestrator.gating.kinds.linear.statistics import EPSILON, apply_metric, encoder_of
+from orchestrator.gating.kinds.linear.statistics import (
+    EPSILON,
+    apply_metric,
+    encoder_of,
+    training_error,
+)
 from orchestrator.gating.routes import Route, Score, redistribute, softmax
 from workloads.base import VALIDATION_ONLY, GateData, Weights, validation_mask
 from workloads.class_statistics import ClassStatistics
@@ -41,8 +54,6 @@ from workloads.hardware import best_dtype
 from workloads.settings import GateSettings
 
 COARSE_RANK = 16
-AUGMENTED_KNOWN_QUANTILE = 0.9
-"""The least share of held-out inputs that must pass as known under each augmentation."""
 
 
 class LinearGate(GateKind):
@@ -55,33 +66,26 @@ class LinearGate(GateKind):
 
     def fit(self, data: GateData) -> FittedGate:
         """Solve for the gate, and set its scale and novelty threshold by cross-validation."""
-        trainable, splits = data.folds != VALIDATION_ONLY, self.settings.feature_splits
-        held_out_errors = torch.empty(len(trainable))
-        held_out = torch.empty(len(trainable), len(splits) + 2)
-        augmented = [torch.empty(len(each.rows), len(splits) + 2) for each in data.augmentations]
-        for fold in data.folds.unique():
-            gate = self.load(self._solve(data, trainable & (data.folds != fold)))
-            for rows, features in data.features.chunks(data.folds == fold):
-                held_out_errors[rows] = self.score(gate, features)
-                held_out[rows] = signals(gate, features, splits)
-            for augmentation, own in zip(data.augmentations, augmented, strict=True):
-                unseen = data.folds[augmentation.rows] == fold
-                own[unseen] = signals(gate, augmentation.features[unseen], splits)
+        return self.extend({}, data)
 
-        gate = self._solve(data, trainable)
-        training = torch.cat([self.score(gate, x) for _, x in data.features.chunks(trainable)])
-        # With few samples, the training error is too low and the held-out error about as much too
-        # high. Their midpoint estimates the error with ample data. Scaling every gate to that stops
-        # a large task from winning inputs just by being large.
-        gate["usual_error"] = (training.mean() + held_out_errors.mean()) / 2
-        gate["scale"] = gate["usual_error"] / held_out_errors.mean()
-        gate["usual_misses"] = torch.stack([held_out.mean(0), held_out.std(0) + EPSILON])
-        limits = [novelty(gate, own).quantile(AUGMENTED_KNOWN_QUANTILE) for own in augmented]
-        limits.append(novelty(gate, held_out).quantile(self.settings.known_quantile))
-        gate["threshold"] = torch.stack(limits).max()
-        return FittedGate(
-            gate, float(gate["scale"] * held_out_errors[validation_mask(data.folds)].mean())
-        )
+    def extend(self, old: Weights, data: GateData) -> FittedGate:
+        """Fit a gate to the data and its prior, which is from the `old` gate if there is one."""
+        trainable, settings = data.folds != VALIDATION_ONLY, self.settings
+        share = float(trainable.sum() / data.counts(trainable).sum())
+        shifts = _mean_shifts(data)
+        solve = partial(self._solve, data, old.get("shifts", shifts).lerp(shifts, share))
+        errors, held_out, suspects = self._cross_validate(data, solve)
+
+        gate = solve(trainable)
+        if old:
+            training = training_error(gate, settings.shrinkage)
+            held_out = held_out.after(old, gate, share, settings.shrinkage)
+        else:
+            chunks = data.features.chunks(trainable)
+            training = float(torch.cat([self.score(gate, x) for _, x in chunks]).mean())
+        gate |= calibrate(held_out, training, settings.known_quantile)
+        validation_error = gate["scale"] * errors[validation_mask(data.folds)].mean()
+        return FittedGate(gate, float(validation_error), suspects)
 
     def load(self, gate: Weights) -> Weights:
         """Derive the encoder and the class projections from the gate's statistics."""
@@ -92,6 +96,8 @@ class LinearGate(GateKind):
         statistics = ClassStatistics.load(gate)
         projections = Discriminant(statistics, self.settings.feature_blocks).projections(statistics)
         derived = {"encoder": encoder_of(gate, self.settings.shrinkage)}
+        if "threshold" in gate:
+            derived["held_out_scores"] = held_out_scores(gate, self.settings.known_quantile)
         return gate | derived | projections.state_dict(prefix="projections.")
 
     def pack(self, gate: Weights, coarse: bool = False) -> GateStack:
@@ -135,11 +141,11 @@ class LinearGate(GateKind):
         )
         return torch.clamp((quadratic + nearest).T * packed["scales"], min=EPSILON).cpu()
 
-    def is_known(self, gate: Weights, features: Tensor) -> Tensor:
-        """Compare each input's novelty score with the threshold from the task's held-out data."""
+    def novelty(self, gate: Weights, features: Tensor) -> Novelty:
+        """Compare each input's novelty score with those of the task's held-out data."""
         gate = self.load(gate)
-        measured = signals(gate, features, self.settings.feature_splits)
-        return novelty(gate, measured) <= gate["threshold"]
+        scores = novelty_scores(gate, signals(gate, features, self.settings.feature_splits))
+        return Novelty.of(scores, gate["threshold"], gate["held_out_scores"])
 
     def route(self, features: Tensor, scores: Sequence[Score], gates: GateLookup) -> Route:
         """Rerank the tasks whose gates are nearly as good as the best."""
@@ -172,15 +178,43 @@ class LinearGate(GateKind):
     ) -> dict[str, Shares]:
         """Route synthetic samples of each old task, and held-out samples of the new one."""
         gates = {task: self.load(gate.weights) for task, gate in old.items()}
-        overlap = Overlap(self, partial(self._solve, data), gates, self.load(new), data)
+        solve = partial(self._solve, data, new["shifts"])
+        overlap = Overlap(self, solve, gates, self.load(new), data)
         lost, confused = simulate_forgetting(overlap), overlap.confusion()
         return {task: Shares(lost[task], confused[task]) for task in overlap.old}
 
-    def _solve(self, data: GateData, mask: Tensor) -> Weights:
+    def _cross_validate(
+        self, data: GateData, solve: Callable[[Tensor], Weights]
+    ) -> tuple[Tensor, HeldOut, dict[int, int]]:
+        """Score each sample on a gate fitted without it. Returns errors, signals and suspects."""
+        trainable, splits = data.folds != VALIDATION_ONLY, self.settings.feature_splits
+        errors, label_errors = torch.empty(len(trainable)), LabelErrors(data.groups)
+        measured = torch.empty(len(trainable), len(splits) + 2)
+        few = max((len(each.rows) for each in data.augmentations), default=0)
+        augmented = torch.empty(len(data.augmentations), few, len(splits) + 2)
+        for fold in data.folds.unique():
+            gate = self.load(solve(kept := trainable & (data.folds != fold)))
+            classes = data.counts(kept).nonzero()[:, 0]
+            for rows, features in data.features.chunks(data.folds == fold):
+                errors[rows] = self.score(gate, features)
+                measured[rows] = signals(gate, features, splits)
+                label_errors.update(rows, projections(gate, features), classes)
+            for augmentation, own in zip(data.augmentations, augmented, strict=True):
+                unseen = data.folds[augmentation.rows] == fold
+                own[unseen] = signals(gate, augmentation.features[unseen], splits)
+        held_out = HeldOut.of(float(errors.mean()), measured, augmented)
+        return errors, held_out, label_errors.suspects()
+
+    def _solve(self, data: GateData, shifts: Tensor, mask: Tensor) -> Weights:
         """Return the stored tensors of a gate for the samples that a mask selects, unscaled."""
-        statistics = ClassStatistics.of(data.features, data.groups, self.settings.rank, mask)
-        shifts = [(each.features - data.features[each.rows]).mean(0) for each in data.augmentations]
-        return statistics.non_empty().save() | {
-            "shifts": torch.stack([torch.zeros(data.features.width), *shifts]),
-            "scale": torch.tensor(1.0),
-        }
+        if data.prior:
+            statistics = data.prior.including(data.features, data.groups, mask)
+        else:
+            statistics = ClassStatistics.of(data.features, data.groups, self.settings.rank, mask)
+        return statistics.non_empty().save() | {"shifts": shifts, "scale": torch.tensor(1.0)}
+
+
+def _mean_shifts(data: GateData) -> Tensor:
+    """Return [1 + augmentations, width]: no change, then each one's mean change to the features."""
+    shifts = [(each.features - data.features[each.rows]).mean(0) for each in data.augmentations]
+    return torch.stack([torch.zeros(data.features.width), *shifts])

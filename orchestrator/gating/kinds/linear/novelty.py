@@ -5,6 +5,7 @@ so it lies amid the class means rather than out towards one of them.
 """
 
 from collections.abc import Sequence
+from statistics import NormalDist
 
 import torch
 import torch.nn.functional as F
@@ -26,14 +27,30 @@ def signals(gate: Weights, features: Tensor, splits: Sequence[int]) -> Tensor:
     squares = (apply_metric(gate, features) - projected[nearest]).square()
     residuals = [(part.sum(1) + EPSILON).log() for part in squares.tensor_split(splits, 1)]
     unshifted = features - gate["shifts"][nearest // len(gate["means"])]
-    projections = F.linear(unshifted, gate["projections.weight"], gate["projections.bias"])
-    return torch.stack([*residuals, -projections.amax(1)], 1)
+    return torch.stack([*residuals, -projections(gate, unshifted).amax(1)], 1)
 
 
-def novelty(gate: Weights, measured: Tensor) -> Tensor:
+def projections(gate: Weights, features: Tensor) -> Tensor:
+    """Return [batch, classes] coordinates: 1 at a class's mean, and 0 amid all the classes."""
+    return F.linear(features, gate["projections.weight"], gate["projections.bias"])
+
+
+def novelty_scores(gate: Weights, measured: Tensor) -> Tensor:
     """Return the length of the positive z-scores of `signals`, so that any one can stand out."""
     mean, deviation = gate["usual_misses"]
     scores: Tensor = (measured[:, : len(mean)] - mean) / deviation
     if is_format_1(gate):  # it has no class term, and adds the others
         return scores.sum(1)
     return scores.relu().square().sum(1).sqrt()
+
+
+def held_out_scores(gate: Weights, known_quantile: float) -> Tensor:
+    """Return the sorted novelty scores of the gate's held-out samples.
+
+    Format 1 kept none. Its score is a sum of z-scores, so a normal distribution stands in for them.
+    """
+    if not is_format_1(gate):
+        return novelty_scores(gate, gate["held_out"]).sort().values
+    spread = gate["threshold"] / NormalDist().inv_cdf(min(known_quantile, 1 - EPSILON))
+    scores: Tensor = spread * torch.special.ndtri(torch.linspace(0.0005, 0.9995, 1000))
+    return scores

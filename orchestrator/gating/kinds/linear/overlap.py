@@ -74,21 +74,24 @@ class Overlap:
         """Return the mean probability of each near task, on the new task's held-out samples."""
         rivals = list(self.old.values())
         routed = [self.route(fold.features, fold, rivals) for fold in self.folds]
-        shares = torch.cat(routed).mean(0)[1:].tolist() if routed else []
+        shares = torch.cat(routed).mean(0)[1:].tolist() if routed else [0.0] * len(rivals)
         return dict(zip(self.old, shares, strict=True))
 
     def _hold_out(self) -> Iterator[Fold]:
         """Yield enough of the folds for an estimate, or none if no old gate is near."""
         data, samples = self._data, 0
         trainable = data.folds != VALIDATION_ONLY
-        groups = data.groups[trainable].unique()
+        groups = data.counts(trainable).nonzero()[:, 0]
         for number in data.folds.unique() if self.old else ():
             kept = trainable & (data.folds != number)
             gate = self.kind.load(self._solve(kept))
             gate |= {name: self.new[name] for name in ("scale", "usual_error")}
             means = torch.full_like(self.new["means"], torch.nan)
-            means[torch.isin(groups, data.groups[kept])] = gate["means"]
-            held_out = (data.folds == number) & torch.isin(data.groups, data.groups[kept])
+            is_present = data.counts(kept) > 0
+            means[is_present[groups]] = gate["means"]
+            held_out = (data.folds == number) & is_present[data.groups]
+            if not held_out.any():
+                continue
             rows = held_out.nonzero()[:, 0]
             rows = rows[:: 1 + len(rows) // MAX_SAMPLES_PER_FOLD]
             classes = torch.searchsorted(groups, data.groups[rows])

@@ -24,6 +24,13 @@ def encoder_of(gate: Weights, shrinkage: float) -> Tensor:
     return factor / (factor.square().sum(1, keepdim=True) + shrinkage).sqrt()
 
 
+def training_error(gate: Weights, shrinkage: float) -> float:
+    """Return the gate's mean unscaled error on its own samples, each from its own class mean."""
+    variances = covariance_factor(gate).square().sum(1)
+    reconstructed = (variances.square() / (variances + shrinkage)).sum()
+    return float(gate["squares"].sum() / gate["counts"].sum() - reconstructed)
+
+
 def apply_metric(gate: Weights, rows: Tensor) -> Tensor:
     """Return M r for each row r of [rows, width]: the part that the gate cannot reconstruct."""
     return rows - rows @ gate["encoder"].T @ gate["encoder"]
