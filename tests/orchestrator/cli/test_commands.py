@@ -103,6 +103,7 @@ def test_predict_answers_the_rest_and_fails_for_one_bad_input(cli, learned, data
         "confidence",
         "label_confidence",
         "gate",
+        "novelty",
     ]
     assert (answer["input"], answer["label"]) == (str(good), "triangle")
 
@@ -184,9 +185,9 @@ def test_gc_asks_first_and_a_child_outlives_its_parents_files(cli, learned_copy,
     cli("remove", "digits")
     status, _, errors = cli("gc")
     assert (status, file_of(learned_copy, parent).exists()) == (1, True)
-    for part in ("delete 2 files", "replaced: digits.", "restored: 3 to 4.", "--yes"):
+    for part in ("delete 3 files", "replaced: digits.", "restored: 3 to 4.", "--yes"):
         assert part in errors
-    assert cli("gc", "--yes")[1].startswith("Deleted 2 files")
+    assert cli("gc", "--yes")[1].startswith("Deleted 3 files")
     assert not any(file_of(learned_copy, parent, part).exists() for part in ("gate", "expert"))
     assert (cli(*ask), cli("check")[0], cli("gc")[0]) == (answers, 0, 0)
     assert cli("history")[1].count("files are deleted") == 2

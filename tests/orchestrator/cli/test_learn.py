@@ -62,7 +62,7 @@ def test_two_first_learns_at_once_both_land(cluster, tmp_path):
     assert [result.returncode for result in results] == [0, 0], [r.stderr for r in results]
     ensemble = Ensemble.open(tmp_path / "store")
     assert {task["name"] for task in ensemble.tasks()} == {"a", "b"}
-    assert len(list(tmp_path.glob("store/files/*"))) == ensemble.check()["files"] == 5
+    assert len(list(tmp_path.glob("store/files/*"))) == ensemble.check()["files"] == 7
 
 
 def test_a_task_inside_a_zip_is_learned_by_the_path_offered_and_notes_come_first(

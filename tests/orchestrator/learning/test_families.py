@@ -218,5 +218,5 @@ def test_a_family_follows_a_members_extension_and_edits(copy, family_rows):
     assert ensemble.evaluate({"a": glyphs("G", 20, seed=1)})["accuracy"] > 0.5
     ensemble.classes.rename("a", "G", "g")
     assert labels("GQ") >= set("O8EgQBF")
-    ensemble.classes.drop("a", "8", confirm=agree)
-    assert "8" not in labels("8B")
+    ensemble.classes.drop("a", "O", confirm=agree)
+    assert labels("OGQ8B") == set("8EgQBF")

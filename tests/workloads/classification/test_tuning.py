@@ -55,6 +55,7 @@ def test_an_adapter_that_does_harm_is_dropped(blank, monkeypatch):
     assert load_expert(Store(blank), task).weights.keys() == {
         "head.weight",
         "head.bias",
+        "head_scale",
         "says",
         "sure",
     }
