@@ -106,8 +106,8 @@ class Survey:
     """Warnings for the user about other parts of the data that are not used."""
     fingerprint: str | None = None
     """A digest of the samples. Without one, the files at the data's path are hashed."""
-    labelled: Collection[LabelledSample] = ()
-    """The distinct training samples. Only a workload with `extensions` needs them."""
+    labelled: Mapping[LabelledSample, str] = field(default_factory=dict)
+    """The name of each distinct training sample. Only a workload with `extensions` needs them."""
 
 
 Mapper: TypeAlias = Callable[

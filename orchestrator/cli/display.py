@@ -93,8 +93,9 @@ def task_learned(task: TaskRecord) -> None:
         _print_indented(f"Family {task['family']}: it shares an adapter with look-alike tasks")
     if interval := task.get("validation_interval"):
         accuracy, samples = task["validation_accuracy"], task["validation_samples"]
+        which = "of these samples, when held out" if change else "held-out samples"
         _print_indented(
-            f"Balanced accuracy: {accuracy:.0%} on {samples} held-out samples "
+            f"Balanced accuracy: {accuracy:.0%} on {samples} {which} "
             f"(95% interval {interval[0]:.0%} to {interval[1]:.0%})"
         )
     if suspects := task.get("suspects"):
@@ -160,17 +161,17 @@ def evaluation(metrics: Metrics) -> None:
     ]
     last = ["mean", *(f"{means[name]:.3f}" for name in names), str(means["samples"])]
     _table(["task", *headers, "samples"], rows, last)
-    if "against" in metrics:
-        _comparison(metrics["against"])
-    elif len(metrics["tasks"]) == 1 and (
+    if len(metrics["tasks"]) == 1 and (
         classes := next(iter(means["tasks"].values())).get("classes")
     ):
         _print("")
         keys = ["precision", "recall", "f1", "support"]
         _table(
-            ["class", *keys],
+            ["class", *keys[:-1], "samples"],
             ([name, *(_cell(own[key]) for key in keys)] for name, own in classes.items()),
         )
+    if "against" in metrics:
+        _comparison(metrics["against"])
 
 
 def _comparison(against: Comparison) -> None:

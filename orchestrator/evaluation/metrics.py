@@ -3,7 +3,8 @@
 import logging
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple, cast
 
@@ -15,8 +16,8 @@ from orchestrator.inference.prediction import Prediction
 from orchestrator.inference.predictor import Predictor
 from orchestrator.progress import Progress, begin
 from orchestrator.schemas import Metrics
-from orchestrator.store.records import Snapshot
-from workloads.base import Data, Json, Outcome, Sample
+from orchestrator.store.records import Snapshot, Task
+from workloads.base import Data, Json, Outcome, Sample, Workload
 from workloads.batching import batched
 from workloads.errors import ExpertGateError, about
 
@@ -153,7 +154,7 @@ def evaluate(
     for task, source in data.items():
         advance = begin(progress, f"{task}: evaluating")
         with about_task(task):
-            for batch in batched(workload.tests(source, predictor.snapshot.task(task).details)):
+            for batch in batched(_tests(workload, source, predictor.snapshot.task(task))):
                 inputs = [_prepare(predictor, sample) for sample in batch]
                 predictions, truths = predictor.predict_all(inputs), [each.truth for each in batch]
                 evaluation.add(task, predictions, truths)
@@ -166,6 +167,18 @@ def evaluate(
                 raise ExpertGateError("There are no test samples. Add some.")
         log.info("The samples of %r were routed to %s", task, evaluation.confusion()[task])
     return Evaluated(evaluation, baseline)
+
+
+def _tests(workload: Workload, data: Data, task: Task) -> Iterator[Sample]:
+    """Yield the test samples, following renamed classes and leaving out dropped ones."""
+    former = {old: task.current_name(old, since) for since, (old, _) in enumerate(task.renames)}
+    former = {old: new for old, new in former.items() if old not in task.classes}
+    details = task.details | {"classes": [*task.classes, *former]} if former else task.details
+    for sample in workload.tests(data, details):
+        if not former or sample.truth not in former:
+            yield sample
+        elif (name := former[sample.truth]) in task.classes:
+            yield replace(sample, truth=name)
 
 
 def _prepare(predictor: Predictor, sample: Sample) -> Any:

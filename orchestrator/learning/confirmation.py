@@ -27,7 +27,7 @@ def check_replacement(old: Task, new: Survey, confirm: Confirm) -> None:
     """Ask if the new data lacks some of the task's classes, or most of its samples."""
     losses = []
     if lost := [name for name in old.classes if name not in new.classes]:
-        losses.append(f"lose the classes that the new data lacks: {_listed(list(map(repr, lost)))}")
+        losses.append(f"lose the classes that the new data lacks: {listed(list(map(repr, lost)))}")
     if 2 * new.samples < (had := old.details.get("samples", 0)):
         losses.append(f"forget its {had} samples, and learn from only {new.samples}")
     if losses:
@@ -53,8 +53,18 @@ def check_extension(task: Task, change: ExtensionRecord, confirm: Confirm) -> No
     if emptied := change["emptied_classes"]:
         ask(
             confirm,
-            f"The data gives other labels to every sample of {_listed(list(map(repr, emptied)))}, "
+            f"The data gives other labels to every sample of {listed(list(map(repr, emptied)))}, "
             "so the task would lose that class.",
+        )
+
+
+def check_recorrection(files: list[str], confirm: Confirm) -> None:
+    """Ask before labels that were corrected change again, as stale data would have them do."""
+    if files:
+        ask(
+            confirm,
+            f"The labels of these samples were corrected before, and this data would change them "
+            f"again: {listed(files)}. To keep the corrections, make them in this data too.",
         )
 
 
@@ -66,7 +76,7 @@ def check_forgetting(name: str, takes_from: Mapping[str, float], confirm: Confir
         worst = next(iter(harmed))
         ask(
             confirm,
-            f"{name!r} would take {_listed(shares)}, and answer them itself. "
+            f"{name!r} would take {listed(shares)}, and answer them itself. "
             f"If it is a new version of {worst!r}, give the data under that name, with "
             f"{option('extend', True)} or {option('replace', True)}. If the two must both stay, "
             "keep them in separate stores, or go on and have callers name their task with "
@@ -89,6 +99,7 @@ def _simplified(name: str) -> str:
     return re.sub(r"[\s_-]", "", normalize("NFKC", name).casefold().removesuffix(".0")) or name
 
 
-def _listed(items: list[str]) -> str:
+def listed(items: list[str]) -> str:
+    """Join the first few items, and count the rest."""
     more = f" and {len(items) - MAX_LISTED} more" if len(items) > MAX_LISTED else ""
     return ", ".join(items[:MAX_LISTED]) + more

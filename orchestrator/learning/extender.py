@@ -8,7 +8,7 @@ from orchestrator.data.scratch import scratch_folder
 from orchestrator.gating.kinds.base import FittedGate
 from orchestrator.gating.kinds.linear.gate import LinearGate
 from orchestrator.learning.backends import Backend
-from orchestrator.learning.confirmation import Confirm, check_forgetting
+from orchestrator.learning.confirmation import Confirm, check_forgetting, listed
 from orchestrator.learning.families import rewrite_family
 from orchestrator.learning.fingerprints import Difference, Fingerprints
 from orchestrator.learning.learner import Learned, Learner, NewTask, nearest, suspects_of
@@ -56,7 +56,7 @@ class Extender(Learner):
                 return Learned(self._amend(task, cache, others, overlaps), suspects_of(gate, data))
 
     def _extract_features(self, cache: Path) -> GateData:
-        mapping, added, retracted, _ = self._difference
+        mapping, added, retracted, *_ = self._difference
         extension = Extension(mapping, added, retracted, ClassStatistics.load(self._old_gate))
         advance = begin(self._progress, "extracting features", len(added))
         assert self._workload.extensions
@@ -80,13 +80,13 @@ class Extender(Learner):
         check_forgetting(name, further, self._confirm)
 
     def _changed_task(self, data: GateData, gate: FittedGate, trained: Trained) -> Task:
-        old, (mapping, _, retracted, record) = self._old, self._difference
+        old, (mapping, _, retracted, *_) = self._old, self._difference
         kept = Fingerprints.load(self._store, old).without(retracted).relabel(mapping)
         update = {
             "gate": self._store.put(serialise(gate.weights)),
             "expert": self._store.put(serialise(trained.expert.weights)),
-            "fingerprints": (kept + Fingerprints.of(data)).save(self._store),
-            "reason": f"It was last extended: {summarise(record)}. {trained.reason}",
+            "fingerprints": (kept + Fingerprints.of(data, retracted)).save(self._store),
+            "reason": trained.reason,
             "notes": [*self._task.survey.notes, *data.notes],
             "details": {"fingerprint": old.details["fingerprint"]} | trained.expert.details,
         }
@@ -113,10 +113,8 @@ class Extender(Learner):
 
 def summarise(record: ExtensionRecord) -> str:
     """Say in a few words what an extension changed."""
-    counts = {
-        "samples added": record["added"],
-        "labels corrected": record["corrected"],
-        "new classes": len(record["new_classes"]),
-        "classes emptied": len(record["emptied_classes"]),
-    }
-    return ", ".join(f"{what} {count}" for what, count in counts.items() if count)
+    counts = {"samples added": record["added"], "labels corrected": record["corrected"]}
+    names = {"new": record["new_classes"], "emptied": record["emptied_classes"]}
+    parts = [f"{what} {count}" for what, count in counts.items() if count]
+    parts += [f"{kind} classes {listed(own)}" for kind, own in names.items() if own]
+    return "; ".join(parts)

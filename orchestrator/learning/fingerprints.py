@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -22,6 +22,8 @@ class Difference(NamedTuple):
     added: set[LabelledSample]
     retracted: dict[int, list[int]]
     record: ExtensionRecord
+    recorrected: list[LabelledSample]
+    """The samples whose label has been corrected before, and would change again."""
 
 
 @dataclass(frozen=True)
@@ -32,47 +34,49 @@ class Fingerprints:
     """[samples]"""
     labels: Tensor
     """[samples] indices of the task's classes."""
+    corrected: Tensor
+    """[samples] booleans, true where the label is a correction."""
 
     @classmethod
-    def of(cls, data: GateData) -> Self:
-        """List the samples that a gate was fitted to."""
+    def of(cls, data: GateData, corrected: Collection[int] = ()) -> Self:
+        """List the samples that a gate was fitted to, given the fingerprints of corrections."""
         learned = data.folds != VALIDATION_ONLY
-        return cls(torch.tensor(data.fingerprints)[learned], data.groups[learned])
+        fingerprints = torch.tensor(data.fingerprints)[learned]
+        return cls(fingerprints, data.groups[learned], _among(fingerprints, corrected))
 
     @classmethod
     def load(cls, store: Store, task: Task) -> Self:
         """Read a task's file."""
         assert task.fingerprints
-        saved = load_weights(store, task.fingerprints)
-        return cls(saved["fingerprints"], saved["labels"].long())
+        return cls(**load_weights(store, task.fingerprints))
 
     def save(self, store: Store) -> str:
         """Write a file, and return its name. They are sorted, to reveal nothing of their order."""
-        fingerprints, order = self.fingerprints.sort(stable=True)
-        tensors = {"fingerprints": fingerprints, "labels": self.labels[order].int()}
-        return store.put(serialise(tensors))
+        return store.put(serialise(vars(self[self.fingerprints.argsort(stable=True)])))
 
     def relabel(self, mapping: ClassMapping) -> Self:
         """Move the samples to their new classes, and forget those of a dropped one."""
         labels = torch.tensor(mapping.targets)[self.labels]
-        return type(self)(self.fingerprints[labels != DROPPED], labels[labels != DROPPED])
+        return replace(self, labels=labels)[labels != DROPPED]
 
     def without(self, fingerprints: Collection[int]) -> Self:
         """Forget some samples."""
-        kept = ~self._among(fingerprints)
-        return type(self)(self.fingerprints[kept], self.labels[kept])
+        return self[~_among(self.fingerprints, fingerprints)]
+
+    def __getitem__(self, rows: Tensor) -> Self:
+        return type(self)(*(column[rows] for column in vars(self).values()))
 
     def __add__(self, other: Self) -> Self:
-        fingerprints = torch.cat([self.fingerprints, other.fingerprints])
-        return type(self)(fingerprints, torch.cat([self.labels, other.labels]))
+        columns = zip(vars(self).values(), vars(other).values(), strict=True)
+        return type(self)(*map(torch.cat, columns))
 
     def compare(self, classes: Sequence[str], samples: Collection[LabelledSample]) -> Difference:
         """Find which samples are new, and which were learned under other labels."""
         given, learned = defaultdict(set), defaultdict(list)
         for fingerprint, label in samples:
             given[fingerprint].add(label)
-        seen = self._among(given)
-        pairs = zip(self.fingerprints[seen].tolist(), self.labels[seen].tolist(), strict=True)
+        seen = self[_among(self.fingerprints, given)]
+        pairs = zip(seen.fingerprints.tolist(), seen.labels.tolist(), strict=True)
         for fingerprint, index in pairs:
             learned[fingerprint].append(index)
         retracted = {
@@ -93,7 +97,10 @@ class Fingerprints:
             "new_classes": after[len(kept) :],
             "emptied_classes": sorted(set(classes).difference(kept)),
         }
-        return Difference(ClassMapping.between(classes, after), added, retracted, record)
+        corrected = set(seen.fingerprints[seen.corrected].tolist())
+        again = sorted(sample for sample in added if sample.fingerprint in corrected)
+        return Difference(ClassMapping.between(classes, after), added, retracted, record, again)
 
-    def _among(self, fingerprints: Collection[int]) -> Tensor:
-        return torch.isin(self.fingerprints, torch.tensor(list(fingerprints), dtype=torch.long))
+
+def _among(fingerprints: Tensor, wanted: Collection[int]) -> Tensor:
+    return torch.isin(fingerprints, torch.tensor(list(wanted), dtype=torch.long))

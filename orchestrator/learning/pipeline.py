@@ -12,7 +12,13 @@ from orchestrator.data.naming import about_task
 from orchestrator.data.staging import Staging, staged
 from orchestrator.learning.backends import StartBackend, ray_backend
 from orchestrator.learning.classes import check_enough, extensions_for
-from orchestrator.learning.confirmation import Confirm, check_extension, check_replacement, decline
+from orchestrator.learning.confirmation import (
+    Confirm,
+    check_extension,
+    check_recorrection,
+    check_replacement,
+    decline,
+)
 from orchestrator.learning.options import LearnOptions
 from orchestrator.progress import begin
 from orchestrator.schemas import TaskRecord
@@ -127,6 +133,8 @@ def _extend_tasks(
                 change = Fingerprints.load(context.store, old).compare(old.classes, survey.labelled)
                 check_enough(change.mapping.classes)
                 check_extension(old, change.record, confirm)
+                again = [staging.original(survey.labelled[each]) for each in change.recorrected]
+                check_recorrection(again, confirm)
             changes.append((NewTask(name, data, survey, old), change))
             for note in survey.notes:
                 warn(name, note)

@@ -52,7 +52,7 @@ class Store:
                 "already_exists",
             )
         checksums = {name.partition("-")[0] for name in files.list("files") if name[0] != "."}
-        # Creations that failed or raced leave a backbone or two. With one task there are three or more.
+        # Creations that failed or raced leave a backbone or two. With a task there are more.
         if len(checksums) > 2:
             raise ExpertGateError(
                 f"{root} holds the files of a store that has lost its log. "

@@ -115,8 +115,8 @@ class Extending:
             before, after = (self._blend(held_out, each, folds) for each in (space, tuned))
             assert before
             assert after
-            why = f"With the adapter tuned, the held-out score went from {before.result} to "
-            why += str(after.result)
+            why = "With the adapter tuned on its last extension, the held-out score went from "
+            why += f"{before.result} to {after.result}"
             if self._trainer.broadcast(after.result.score >= before.result.score):
                 space, blend, depth = tuned, after, tuned_depth
             else:
@@ -127,11 +127,12 @@ class Extending:
     def _reason_not_to_tune(self, blend: _Blend | None) -> str | None:
         labels = self._cache.labels[self._cache.training]
         if self._plan.depth == 0:
-            return "No adapter was tuned, as asked"
+            return "Its last extension tuned no adapter, as asked"
         if not blend or len(labels) < MIN_TUNING_IMAGES or len(labels.unique()) < 2:
-            return f"An adapter is tuned only on {MIN_TUNING_IMAGES} images or more, of two classes"
+            needed = f"{MIN_TUNING_IMAGES} training images of two classes"
+            return f"Its last extension tuned no adapter, which takes {needed}"
         if self._trainer.broadcast((error := 1 - blend.result.accuracy) <= MIN_ERROR):
-            return f"It errs on {error:.1%} of the new images, too little to gain from tuning"
+            return f"It erred on {error:.1%} of its last extension, too little to gain from tuning"
         return None
 
     def _tune(self, start: _Space, depth: int) -> _Space:

@@ -27,7 +27,8 @@ def survey(data: Data, advance: Advance) -> Survey:
     counts: Counter[str] = Counter()
     validation: Counter[str] = Counter()
     errors, failed_labels, fingerprint = [], set(), Fingerprint()
-    layout, copies, labelled = layout_of(data), _Copies(), set()
+    layout, copies = layout_of(data), _Copies()
+    labelled: dict[LabelledSample, str] = {}
     for sample, validation_only in _samples(layout):
         if error := _read_error(sample):
             errors.append(error)
@@ -36,7 +37,7 @@ def survey(data: Data, advance: Advance) -> Survey:
             (validation if validation_only else counts)[sample.truth] += 1
             fingerprint.add(_content(sample.load()), sample.truth, validation_only)
             if not validation_only:
-                labelled.add(identify(sample))
+                labelled[identify(sample)] = sample.name
             copies.add(sample)
         advance(1)
 

@@ -30,7 +30,7 @@ def test_a_merge_is_asked_about_and_then_answers_for_both(ensemble):
     with pytest.raises(ExpertGateError, match="merged into '1'"):
         ensemble.classes.rename("digits", "7", "1")
     ensemble.classes.rename("digits", "7", "1", confirm=agree)
-    metrics = ensemble.evaluate({"digits": [(i, y.replace("7", "1")) for i, y in INPUTS]})
+    metrics = ensemble.evaluate({"digits": INPUTS})
     assert list(metrics["tasks"]["digits"]["classes"]) == ["0", "1"]
     assert metrics["answered_accuracy"] >= 0.85
     ensemble.rollback(3)
@@ -40,7 +40,9 @@ def test_a_merge_is_asked_about_and_then_answers_for_both(ensemble):
 def test_a_dropped_class_is_never_answered_and_its_samples_are_forgotten(ensemble, data):
     ensemble.classes.drop("digits", "0", confirm=agree)
     assert set(labels(ensemble)) == {"1", "7"}
-    assert ensemble.evaluate({"digits": INPUTS[10:]})["answered_accuracy"] >= 0.8
+    metrics = ensemble.evaluate({"digits": INPUTS}, against=3)
+    assert metrics["samples"] == metrics["against"]["tasks"]["digits"]["before"]["samples"] == 20
+    assert metrics["answered_accuracy"] >= 0.8
     with pytest.raises(ExpertGateError, match="'0' is one that was dropped"):
         extend_here(ensemble.path, "digits", data / "digits")
     change = extend_here(ensemble.path, "digits", data / "digits", agree)["extension"]

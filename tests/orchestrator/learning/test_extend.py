@@ -63,7 +63,7 @@ def test_one_new_class_alone_is_learned_and_the_old_ones_stay(learned_copy, data
     ensemble = Ensemble.open(learned_copy)
     assert [task["name"] for task in ensemble.tasks()] == ["shapes", "stripes", "digits"]
     entry = ensemble.history()[-1]
-    assert (entry["action"], entry["summary"]) == ("extend", "samples added 20, new classes 1")
+    assert (entry["action"], entry["summary"]) == ("extend", "samples added 20; new classes X")
 
 
 @pytest.mark.parametrize("label", ["0", "X"], ids=["of an old class", "of a new class"])
@@ -115,6 +115,17 @@ def test_wrong_labels_are_listed_and_correcting_them_gives_the_clean_task(blank,
     assert (change["corrected"], change["added"]) == (3, 0)
     assert_same_means(blank, other)
     assert extend_here(blank, "task", fixes)["unchanged"]
+    with pytest.raises(ExpertGateError, match=r"corrected before.*circle/17\.png"):
+        extend_here(blank, "task", folder)
+
+
+def test_a_folder_of_images_is_the_class_of_its_name_if_that_is_known_or_declared(two, tmp_path):
+    write_folders(tmp_path / "more", glyphs("1X", 3, seed=4))
+    assert extend_here(two, "task", tmp_path / "more/1")["samples"] == 43
+    with pytest.raises(ExpertGateError, match=r"add `as_class=\['X'\]`"):
+        extend_here(two, "task", tmp_path / "more/X")
+    record = extend_here(two, "task", tmp_path / "more/X", as_class="X")
+    assert (record["classes"], record["notes"]) == (["0", "1", "X"], [])
 
 
 def test_an_image_that_was_in_two_classes_ends_in_the_one_that_is_given(blank):

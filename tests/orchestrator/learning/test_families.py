@@ -209,7 +209,7 @@ def test_a_family_follows_a_members_extension_and_edits(copy, family_rows):
         family_rows.clear()
         records = ensemble.predict(glyphs(characters, 10, seed=1), reject=False, top_k=7)
         assert family_rows
-        return {each["label"] for record in records for each in record["top"]}
+        return {each["label"] for record in records for each in record["top"]} - {"0", "45", "90"}
 
     ensemble, before = Ensemble.open(copy), mismatch(copy, "b")
     extend_here(copy, "a", glyphs("G", 8), agree)
@@ -217,6 +217,6 @@ def test_a_family_follows_a_members_extension_and_edits(copy, family_rows):
     assert labels("GQ") == set("O8EGQBF")
     assert ensemble.evaluate({"a": glyphs("G", 20, seed=1)})["accuracy"] > 0.5
     ensemble.classes.rename("a", "G", "g")
-    assert labels("GQ") >= set("O8EgQBF")
+    assert labels("GQ") == set("O8EgQBF")
     ensemble.classes.drop("a", "O", confirm=agree)
     assert labels("OGQ8B") == set("8EgQBF")

@@ -13,6 +13,7 @@ from workloads.classification.data.annotations import check_format_is_read, chec
 from workloads.classification.data.conflicts import check_folders_agree, class_candidates
 from workloads.classification.data.folders import (
     class_notes,
+    file_sample,
     read_class_folders,
     skip_wrappers,
     split_folders,
@@ -82,6 +83,8 @@ def find_layout(data: Data) -> Layout:
         found = find_label_files(tree, options, locator)
         if found.tables:
             _add_tables(layout, found.tables, tree, locator)
+        elif data.known_classes and tree.direct_images and not tree.folders:
+            _add_one_class(layout, tree, data.known_classes)
         else:
             _add_folders(layout, tree, found)
         layout.notes += found.notes() + _unsupported_notes(tree)
@@ -172,6 +175,18 @@ def _add_folders(layout: Layout, tree: Folder, found: LabelFiles) -> None:
     if options.images or options.columns:
         unused = f"{option('columns')} and {option('images')}"
         layout.notes.append(f"{unused} are not used, as the labels are not in a table.")
+
+
+def _add_one_class(layout: Layout, folder: Folder, known_classes: Sequence[str]) -> None:
+    """Take a folder of images as the one class of an extension."""
+    name, as_class = folder.name or folder.path.resolve().name, layout.options.as_class
+    if not as_class.match(folder.path) and name not in known_classes:
+        raise ExpertGateError(
+            f"The images in {folder.path} are in no class folder. If they are all of a new class "
+            f"named {name!r}, add {as_class.spell([name])}. Otherwise sort them into one folder "
+            "for each class."
+        )
+    layout.parts[None] = [Part(lambda: (file_sample(path, name) for path in folder.images))]
 
 
 def _add_class_folders(layout: Layout, split: Split | None, folder: Folder) -> None:
