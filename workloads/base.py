@@ -206,6 +206,8 @@ class Plan:
     """The workload's own options, as the user gave them with `--set`."""
     family: SavedFamily | None = None
     """The family that the task will join, for which `Trained.family_update` is wanted."""
+    mislabelled: Sequence[int] = ()
+    """Samples whose labels are very likely wrong. A correction cannot undo gradient descent."""
 
     @property
     def is_automatic(self) -> bool:

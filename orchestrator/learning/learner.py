@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -95,7 +96,7 @@ class Learner:
                 self._confirm_forgetting(overlaps, map(old.task, nearest(related)))
                 relatives = find_relatives(old, overlaps.confusion(old))
 
-                with self._train_expert(cache, old, related, relatives) as expert:
+                with self._train_expert(cache, gate, old, related, relatives) as expert:
                     task = self._write_files(data, gate, expert, related)
                     if committed := self._commit(task, expert.trained, cache, old, overlaps):
                         return Learned(committed, suspects_of(gate, data))
@@ -144,7 +145,12 @@ class Learner:
 
     @contextmanager
     def _train_expert(
-        self, cache: Path, old: Snapshot, related: dict[str, float], relatives: Relatives | None
+        self,
+        cache: Path,
+        gate: FittedGate,
+        old: Snapshot,
+        related: dict[str, float],
+        relatives: Relatives | None,
     ) -> Iterator[_Expert]:
         """Train from the most related expert: by LwF if it is closely related, else by fine-tuning.
 
@@ -159,6 +165,7 @@ class Learner:
         saved = load_expert(self._store, old.task(parent)) if parent else None
         family = self._builder.load(old, relatives) if self._builder and relatives else None
         plans = make_plans(saved, method, family, self._workload.choices(saved), self._options)
+        plans = [replace(plan, mislabelled=gate.mislabelled) for plan in plans]
         with self._backend.train(cache, plans, self._progress) as (plan, trained):
             reason = explain(related, parent, self._options, threshold, plans, plan, trained)
             log.info("Trained the expert. %s", reason)

@@ -40,19 +40,23 @@ class TaskCache:
     """Reads the cache: pixels, features, labels and folds, with a row for each image.
 
     `training`, `validation` and `trainable` are [samples] masks. The last selects all but the
-    user's own validation split: what the final statistics are made of.
+    user's own validation split: what the final statistics are made of. Only that has
+    the `mislabelled` images, since statistics can be corrected later.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, mislabelled: Sequence[int] = ()) -> None:
         self.folder = folder
         index = json.loads((folder / "index.json").read_text())
         self.classes: list[str] = index["classes"]
         self.notes: list[str] = index["notes"]
         self.labels = torch.tensor(index["labels"])
         self.folds = torch.tensor(index["folds"])
-        self.validation = validation_mask(self.folds)
-        self.training = ~self.validation
-        self.trainable = self.folds != VALIDATION_ONLY
+        self.trainable, validation = self.folds != VALIDATION_ONLY, validation_mask(self.folds)
+        self.mislabelled = torch.zeros_like(validation)
+        self.mislabelled[list(mislabelled)] = True
+        self.mislabelled &= self.trainable & (validation & ~self.mislabelled).any()
+        self.validation = validation & ~self.mislabelled
+        self.training = ~validation & ~self.mislabelled
         self.pixels = Rows(folder / "pixels")
         self.gate_features = Rows(folder / "gate-features")
         self.branch_features = Rows(folder / "branch-features")

@@ -110,8 +110,10 @@ def hold_out(
     """
     logits, labels = [], []
     for fold in folds.unique():
-        statistics = fit(cache.trainable & (cache.folds != fold))
-        held_out = (cache.folds == fold) & (statistics.counts > 0)[cache.labels]
+        statistics = fit(cache.trainable & ~cache.mislabelled & (cache.folds != fold))
+        held_out = (
+            (cache.folds == fold) & ~cache.mislabelled & (statistics.counts > 0)[cache.labels]
+        )
         if held_out.any():
             scores = _logits(fit_head(statistics, blocks), features, held_out)
             logits.append(scores.where(statistics.counts > 0, scores.amin(1, keepdim=True)))

@@ -58,6 +58,10 @@ class Training:
         """Train the candidates, and return the best with an explanation of the choice."""
         plan, best, update = self._plan, Candidate(self._frozen.result), {}
         log.info("Frozen head: validation accuracy %s", best.result)
+        if left_out := int(self._cache.mislabelled.sum()):
+            self._explanation.append(
+                f"Tuning and validation leave out {left_out} images whose labels look wrong"
+            )
         error = 1 - self._frozen.cross_validated.accuracy
         errs = self._broadcast(error > MIN_ERROR)
         if plan.is_automatic:

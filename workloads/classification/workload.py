@@ -113,7 +113,7 @@ class Classification(Workload):
             return Extending(self.backbone, ExtensionCache(folder), plan, trainer).run()
         if self._is_paper:
             return train_copy(self.backbone, TaskCache(folder), plan, trainer)
-        return Training(self.backbone, TaskCache(folder), plan, trainer).run()
+        return Training(self.backbone, TaskCache(folder, plan.mislabelled), plan, trainer).run()
 
     def choices(self, parent: SavedExpert | None) -> SearchSpace:
         """Return the depths to search, and the least that can inherit from the parent."""

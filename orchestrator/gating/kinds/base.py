@@ -21,6 +21,8 @@ class FittedGate(NamedTuple):
     """The mean error on held-out data. Only that can be compared with another gate's error."""
     suspects: Mapping[int, int] = {}
     """The samples whose group looks wrong, worst first, each with the group that it looks like."""
+    mislabelled: Sequence[int] = ()
+    """Those of them that an expert should not be tuned on."""
 
 
 class Novelty(NamedTuple):

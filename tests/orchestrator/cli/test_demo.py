@@ -10,4 +10,6 @@ def test_the_demo_learns_evaluates_serves_and_leaves_a_store(cluster, tmp_path):
     assert [task["parent"] for task in learned] == [None, None, "handwritten"]
     assert evaluation["accuracy"] > 0.8
     assert (answer["task"], answer["label"]) == ("handwritten", "0")
+    for task in learned:
+        del task["suspects"]  # the store does not keep them
     assert json_lines(run("tasks", "--json", "--store", files["store"], cwd=tmp_path)) == [learned]

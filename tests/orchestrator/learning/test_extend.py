@@ -23,6 +23,7 @@ from tests.support import (
     write_folders,
 )
 from workloads.classification import cache
+from workloads.classification.tuning import Examples
 
 KEPT = Path(__file__).parents[1] / "store" / "kept" / "format-1" / "store"
 
@@ -250,3 +251,19 @@ def test_a_task_of_format_1_is_refused_with_the_reason_but_its_classes_can_be_re
 def test_it_needs_a_task_and_no_other_start(two, name, options, message):
     with pytest.raises(ExpertGateError, match=message):
         extend_here(two, name, glyphs("7", 2), **options)
+
+
+def test_an_adapter_is_not_tuned_on_labels_that_are_plainly_wrong(blank, monkeypatch):
+    clean, tuned_on = shapes(30), []
+    wrong = {3: "circle", 17: "circle", 40: "triangle", 52: "triangle"}
+    noisy = [(image, wrong.get(n, label)) for n, (image, label) in enumerate(clean)]
+    pixels = Examples.pixels
+    monkeypatch.setattr(
+        Examples,
+        "pixels",
+        lambda self, *given: tuned_on.extend(self.rows.tolist()) or pixels(self, *given),
+    )
+    task = learn_here(blank, "task", noisy, depth=1)
+    assert (len(set(tuned_on)) > 40, wrong.keys() & tuned_on) == (True, set())
+    assert "leave out 4 images" in task.reason
+    assert class_means(blank)[0].sum() == 60

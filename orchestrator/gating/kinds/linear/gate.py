@@ -74,7 +74,7 @@ class LinearGate(GateKind):
         share = float(trainable.sum() / data.counts(trainable).sum())
         shifts = _mean_shifts(data)
         solve = partial(self._solve, data, old.get("shifts", shifts).lerp(shifts, share))
-        errors, held_out, suspects = self._cross_validate(data, solve)
+        errors, held_out, label_errors = self._cross_validate(data, solve)
 
         gate = solve(trainable)
         if old:
@@ -85,7 +85,9 @@ class LinearGate(GateKind):
             training = float(torch.cat([self.score(gate, x) for _, x in chunks]).mean())
         gate |= calibrate(held_out, training, settings.known_quantile)
         validation_error = gate["scale"] * errors[validation_mask(data.folds)].mean()
-        return FittedGate(gate, float(validation_error), suspects)
+        return FittedGate(
+            gate, float(validation_error), label_errors.suspects(), label_errors.noise()
+        )
 
     def load(self, gate: Weights) -> Weights:
         """Derive the encoder and the class projections from the gate's statistics."""
@@ -185,7 +187,7 @@ class LinearGate(GateKind):
 
     def _cross_validate(
         self, data: GateData, solve: Callable[[Tensor], Weights]
-    ) -> tuple[Tensor, HeldOut, dict[int, int]]:
+    ) -> tuple[Tensor, HeldOut, LabelErrors]:
         """Score each sample on a gate fitted without it. Returns errors, signals and suspects."""
         trainable, splits = data.folds != VALIDATION_ONLY, self.settings.feature_splits
         errors, label_errors = torch.empty(len(trainable)), LabelErrors(data.groups)
@@ -203,7 +205,7 @@ class LinearGate(GateKind):
                 unseen = data.folds[augmentation.rows] == fold
                 own[unseen] = signals(gate, augmentation.features[unseen], splits)
         held_out = HeldOut.of(float(errors.mean()), measured, augmented)
-        return errors, held_out, label_errors.suspects()
+        return errors, held_out, label_errors
 
     def _solve(self, data: GateData, shifts: Tensor, mask: Tensor) -> Weights:
         """Return the stored tensors of a gate for the samples that a mask selects, unscaled."""
