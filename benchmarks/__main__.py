@@ -28,7 +28,7 @@ from orchestrator.progress import Progress
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
-Data = Annotated[Path, Option(exists=True, help="Holds images/TASK, cifar100 and video/TASK.")]
+Data = Annotated[Path, Option(exists=True, help="Holds images, cifar100, pacs and video.")]
 Learned = Annotated[Path | None, Option(help="The store of the 14 tasks; learned if absent.")]
 AsJson = Annotated[bool, Option("--json")]
 

@@ -44,4 +44,5 @@ class LabelErrors:
         )
 
     def _margins(self) -> Tensor:
-        return (self._other - self._own) / torch.fmax(self._own, self._other).nanmedian().abs()
+        usual = torch.fmax(self._own, self._other).nanmedian().abs()
+        return torch.div(self._other - self._own, usual)
