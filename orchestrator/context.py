@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from orchestrator.data.paths import check_persistent
 from orchestrator.progress import Progress, begin, silent
 from orchestrator.store.locations import Location, resolve
-from orchestrator.store.records import Snapshot
+from orchestrator.store.records import DEFAULT_NAMESPACE, Snapshot, check_namespace
 from orchestrator.store.store import Store
 from workloads.base import Json, Workload
 from workloads.errors import ExpertGateError
@@ -39,10 +39,11 @@ class Context:
         address: str | None = None,
         gate_actors: int | None = None,
         progress: Progress = silent,
+        namespace: str = DEFAULT_NAMESPACE,
     ) -> None:
         if gate_actors is not None:
             _check_positive("gate_actors", gate_actors)
-        self.location, self.at = location, at
+        self.location, self.at, self.namespace = location, at, check_namespace(namespace)
         self.gate_actors, self.progress = gate_actors, progress
         self._address = address or os.environ.get("RAY_ADDRESS") or None
         self._pool: GatePool | None = None
@@ -50,7 +51,7 @@ class Context:
     @cached_property
     def store(self) -> Store:
         """The open store."""
-        return Store(self.location)
+        return Store(self.location, self.namespace)
 
     @cached_property
     def workload(self) -> Workload:
@@ -91,7 +92,7 @@ class Context:
         gate_kind(shared.gates)  # refuses a kind that does not exist
         self.store = Store.create(
             self.location, workload, shared.settings, serialise(shared.weights), shared.gates
-        )
+        ).in_namespace(self.namespace)
 
     @contextmanager
     def workers(self, number: int, gpu: bool | None) -> Iterator[Workers]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,14 +16,27 @@ from orchestrator.data.staging import ReadOptions, staged
 from orchestrator.inference.options import PredictOptions
 from orchestrator.learning.classes import edit_class
 from orchestrator.learning.confirmation import Confirm, decline
+from orchestrator.learning.from_inbox import learn_inbox
 from orchestrator.learning.options import LearnOptions
 from orchestrator.learning.pipeline import Warn, ignore, learn_tasks
 from orchestrator.progress import Progress, begin, silent
-from orchestrator.schemas import Comparison, HistoryRecord, Metrics, PredictionRecord, TaskRecord
+from orchestrator.schemas import (
+    Comparison,
+    GroupRecord,
+    HistoryRecord,
+    KeyRecord,
+    Metrics,
+    NamespaceRecord,
+    NewKey,
+    PredictionRecord,
+    TaskRecord,
+)
 from orchestrator.serving.settings import ServeSettings
 from orchestrator.store.check import check
 from orchestrator.store.garbage import collect
-from orchestrator.store.locations import Location, PathOrUrl
+from orchestrator.store.keys import KeyRing
+from orchestrator.store.locations import Location, PathOrUrl, resolve
+from orchestrator.store.records import DEFAULT_NAMESPACE, Snapshot, check_namespace
 from orchestrator.store.store import Store
 from workloads.base import Json
 from workloads.errors import ExpertGateError
@@ -31,11 +45,10 @@ from workloads.spelling import option
 
 if TYPE_CHECKING:
     from orchestrator.evaluation.metrics import Evaluation
-    from orchestrator.store.records import Snapshot
 
 
 class Ensemble:
-    """The gates and experts in one store. Make one with `create` or `open`.
+    """The gates and experts in one namespace of a store. Make one with `create` or `open`.
 
     Each method does what the command of the same name does, and returns what that prints with
     `--json`. A fault that the caller can put right raises ExpertGateError. It is not thread-safe.
@@ -45,13 +58,16 @@ class Ensemble:
         self,
         store: Location,
         *,
+        namespace: str | None = None,
         at: int | None = None,
         address: str | None = None,
         gate_actors: int | None = None,
         progress: Progress = silent,
     ) -> None:
         """Refer to a store without opening it. If there is none, `learn` creates a default one."""
-        self._context = Context(store, at, address, gate_actors, progress)
+        self._is_confined = namespace is not None
+        name = DEFAULT_NAMESPACE if namespace is None else namespace
+        self._context = Context(store, at, address, gate_actors, progress, name)
 
     @classmethod
     def create(
@@ -59,13 +75,16 @@ class Ensemble:
         store: Location,
         *,
         workload: str = DEFAULT_WORKLOAD,
+        namespace: str | None = None,
         address: str | None = None,
         gate_actors: int | None = None,
         progress: Progress = silent,
         **options: Any,
     ) -> Self:
         """Create a store. `options` are the workload's, such as `backbone` and `image_size`."""
-        ensemble = cls(store, address=address, gate_actors=gate_actors, progress=progress)
+        ensemble = cls(
+            store, namespace=namespace, address=address, gate_actors=gate_actors, progress=progress
+        )
         ensemble._context.create_store(workload, options)
         return ensemble
 
@@ -74,6 +93,7 @@ class Ensemble:
         cls,
         store: Location,
         *,
+        namespace: str | None = None,
         at: int | None = None,
         address: str | None = None,
         gate_actors: int | None = None,
@@ -81,11 +101,18 @@ class Ensemble:
     ) -> Self:
         """Open a store that exists.
 
-        `at` holds it at one version; otherwise it follows the latest. `address` is a Ray cluster to
-        join, `gate_actors` the number of actors for the gates, and `progress` a callback for each
-        Step.
+        `namespace` is whose tasks to use. `at` holds it at one version; otherwise it follows the
+        latest. `address` is a Ray cluster to join, `gate_actors` the number of actors for the
+        gates, and `progress` a callback for each Step.
         """
-        ensemble = cls(store, at=at, address=address, gate_actors=gate_actors, progress=progress)
+        ensemble = cls(
+            store,
+            namespace=namespace,
+            at=at,
+            address=address,
+            gate_actors=gate_actors,
+            progress=progress,
+        )
         ensemble._context.store.check_not_collected(ensemble.version)
         return ensemble
 
@@ -93,6 +120,11 @@ class Ensemble:
     def path(self) -> PathOrUrl:
         """The store's folder, or its URL."""
         return self._context.store.root
+
+    @property
+    def namespace(self) -> str:
+        """The name of the namespace in use."""
+        return self._context.namespace
 
     @property
     def version(self) -> int:
@@ -103,12 +135,34 @@ class Ensemble:
     def pinned(self) -> int | None:
         """The version at which servers are held, if they are."""
         self._context.store.snapshot()
-        return self._context.store.log.pinned
+        return self._context.store.timeline.pinned
 
     @property
     def classes(self) -> Classes:
         """The commands that edit a task's classes: `classes.rename` and `classes.drop`."""
         return Classes(self._context)
+
+    @property
+    def keys(self) -> Keys:
+        """The commands that manage API keys: `keys.add`, `keys.list` and `keys.revoke`."""
+        return Keys(self._context, self._is_confined)
+
+    def namespaces(self) -> list[NamespaceRecord]:
+        """List the namespaces that have had a change or a key."""
+        (store := self._context.store).log.catch_up()
+        keys = KeyRing(store.files).records()
+        live = Counter(key["namespace"] for key in keys if not key["revoked"])
+        names = dict.fromkeys([*store.log.namespaces, *(key["namespace"] for key in keys)])
+        return [
+            {
+                "name": own.namespace,
+                "tasks": len(own.snapshot(version := len(own.timeline.changes)).tasks),
+                "version": version,
+                "pinned": own.timeline.pinned,
+                "keys": live[own.namespace],
+            }
+            for own in map(store.in_namespace, names)
+        ]
 
     def describe(self) -> Json:
         """Return the settings that were fixed when the store was created."""
@@ -148,13 +202,16 @@ class Ensemble:
     def check(self) -> Json:
         """Verify the store's files against their checksums, and list the `faults`."""
         begin(self._context.progress, "reading the store")
-        return check(Store(self._context.location))
+        return check(Store(self._context.location, self.namespace))
 
     def gc(self, *, keep: int = 1, confirm: Callable[[Json], bool] = lambda _: False) -> Json:
-        """Delete what the last `keep` versions do not need, if `confirm` agrees to the plan."""
+        """Delete what the last `keep` versions do not need, if `confirm` agrees to the plan.
+
+        It collects in every namespace, unless the ensemble was opened with one.
+        """
         self._context.check_writable()
         begin(self._context.progress, "reading the store")
-        return collect(self._context.store, keep, confirm)
+        return collect(self._context.store, keep, confirm, everywhere=not self._is_confined)
 
     def learn(self, *data: Any, **options: Any) -> list[TaskRecord]:
         """Learn each argument as a task, in order: a path, "NAME=PATH", or {name: path or dataset}.
@@ -166,19 +223,24 @@ class Ensemble:
     def iter_learn(
         self,
         *data: Any,
+        inbox: Location | None = None,
         confirm: Confirm = decline,
         warn: Warn = ignore,
         **options: Any,
     ) -> Iterator[TaskRecord]:
         """Like `learn`, but yield each task as it is committed. All data is checked first.
 
+        `inbox` takes the place of the data: all that is labelled there is learned, and cleared.
         `confirm` is asked before an old task loses inputs, classes or most of its samples. `warn`
         is given each warning about the data before any training. The other options are the fields
         of LearnOptions.
         """
-        return learn_tasks(
-            self._context, name_tasks(data), LearnOptions.parse(options), confirm, warn
-        )
+        parsed = LearnOptions.parse(options)
+        if inbox is None:
+            return learn_tasks(self._context, name_tasks(data), parsed, confirm, warn)
+        if data:
+            raise ExpertGateError(f"Give data or {option('inbox')}, not both.", "invalid_option")
+        return learn_inbox(self._context, inbox, parsed, confirm, warn)
 
     def predict(self, *inputs: Any, **options: Any) -> list[PredictionRecord]:
         """Return a record for each input, in order. It takes the options of `iter_predict`."""
@@ -242,6 +304,25 @@ class Ensemble:
                     record["error"] = staging.original(record["error"])
                 yield record
 
+    def discover(
+        self,
+        *inputs: Any,
+        output: str | os.PathLike[str] | None = None,
+        groups: int | None = None,
+        warn: Warn = ignore,
+        **reading: Any,
+    ) -> list[GroupRecord]:
+        """Group the inputs that the ensemble does not know. They are as for `predict`, or an inbox.
+
+        `output` is a new folder, which gets a folder for each group. `groups` asks for about that
+        many. `warn` is given the name and the error of each input that cannot be read.
+        """
+        from orchestrator.discovery.discover import discover
+
+        folder = None if output is None else Path(output).expanduser()
+        options = ReadOptions.parse(reading)
+        return discover(self._context, list(flatten(inputs)), folder, groups, options, warn)
+
     def evaluate(
         self, *data: Any, against: int | None = None, max_drop: float | None = None, **reading: Any
     ) -> Metrics:
@@ -277,7 +358,8 @@ class Ensemble:
         snapshot.check_not_empty()
         from orchestrator.evaluation.report import illustrate, render_report
 
-        store = {"name": Path(self.path).name, **self.describe()}
+        own = [] if self.namespace == DEFAULT_NAMESPACE else [self.namespace]
+        store = {"name": ": ".join([Path(self.path).name, *own]), **self.describe()}
         is_measured = data or against is not None
         evaluation, comparison = (
             self._evaluate(data, reading, against) if is_measured else (None, None)
@@ -291,13 +373,26 @@ class Ensemble:
     def serve(self, host: str = "127.0.0.1", port: int = 8000, **options: Any) -> Iterator[str]:
         """Run the HTTP server for a block, and provide its URL.
 
-        The options are `at`, `replicas`, `max_replicas`, `gpus`, `cache_mb` and `timeout`.
+        It serves every namespace. This one answers the requests that name none. The options are the
+        fields of ServeSettings.
         """
         context = self._context
-        defaults = {"at": context.at, "gate_actors": context.gate_actors}
+        defaults = {
+            "at": context.at,
+            "gate_actors": context.gate_actors,
+            "namespace": self.namespace,
+        }
+        if options.get("inbox") is not None:
+            options["inbox"] = str(resolve(options["inbox"]))
         settings = ServeSettings.parse(defaults | options | {"store": str(self.path)})
-        from orchestrator.serving.server import claimed_cluster, claimed_port, running
+        from orchestrator.serving.server import (
+            check_settings,
+            claimed_cluster,
+            claimed_port,
+            running,
+        )
 
+        check_settings(settings, host)
         with claimed_port(host, port) as port, context.gate_pool(), claimed_cluster():
             begin(context.progress, "starting Ray Serve")
             with running(settings, host, port) as url:
@@ -352,3 +447,29 @@ class Classes:
     def _edit(self, task: str, old: str, new: str | None, confirm: Confirm) -> HistoryRecord:
         made = edit_class(self._context, task, old, new, confirm)
         return self._context.store.describe_change(made.version.number)
+
+
+class Keys:
+    """Manages the API keys of a store's servers, which follow a change within seconds."""
+
+    def __init__(self, context: Context, is_confined: bool) -> None:
+        self._context, self._is_confined = context, is_confined
+
+    def add(self, namespace: str | None = None) -> NewKey:
+        """Make a key that reaches one namespace. It cannot be read again."""
+        self._context.check_writable()
+        name = self._context.namespace if namespace is None else check_namespace(namespace)
+        return self._ring().add(name)
+
+    def list(self) -> list[KeyRecord]:
+        """List the keys: all of them, unless the ensemble was opened with a namespace."""
+        keys, own = self._ring().records(), self._context.namespace
+        return [key for key in keys if key["namespace"] == own or not self._is_confined]
+
+    def revoke(self, key_id: str) -> KeyRecord:
+        """Stop a key for good."""
+        self._context.check_writable()
+        return self._ring().revoke(key_id)
+
+    def _ring(self) -> KeyRing:
+        return KeyRing(self._context.store.files)

@@ -16,6 +16,11 @@ Action = Literal[
     "learn", "replace", "extend", "rename", "drop", "remove", "rollback", "pin", "unpin", "gc"
 ]
 
+Shift = Literal["new_class", "new_style", "new_task"]
+"""How a group of inputs differs from the nearest task's data."""
+Reason = Literal["unknown", "novel", "unsure", "reported"]
+"""Why an input is in the inbox."""
+
 
 @_described
 class RankedAnswer(TypedDict):
@@ -211,3 +216,72 @@ class HistoryRecord(TypedDict):
     """The version that a rollback restored, or at which a pin holds the servers."""
     lost: bool
     """Whether `gc` has deleted files that the version needs."""
+
+
+class NamespaceRecord(TypedDict):
+    """One namespace."""
+
+    name: str
+    tasks: int
+    version: int
+    pinned: int | None
+    keys: int
+    """The number of its keys that are not revoked."""
+
+
+class KeyRecord(TypedDict):
+    """One API key, without the key itself."""
+
+    id: str
+    namespace: str
+    time: str
+    revoked: bool
+
+
+class NewKey(TypedDict):
+    """An API key that has just been made. The store keeps only its hash."""
+
+    id: str
+    key: str
+
+
+@_described
+class GroupRecord(TypedDict):
+    """Inputs that are like each other, and unlike the data of any task."""
+
+    group: str
+    """From `discover`, its folder's name. Over HTTP, the id of its most typical input."""
+    inputs: list[str]
+    """Their names or, over HTTP, their ids. The most typical come first."""
+    nearest: str | None
+    """The task that most of them are routed to."""
+    nearest_label: str | None
+    """The label that this task most often gives them."""
+    kind: Shift
+    """Whether they look like a new class of that task, a new style of it, or something new."""
+
+
+@_described
+class InboxRecord(TypedDict):
+    """One input in the inbox."""
+
+    id: str
+    name: str
+    time: str
+    """When it was kept, or last reviewed."""
+    reason: Reason
+    suggested: RankedAnswer | None
+    """The answer that it got, or would have got if it had been known."""
+    task: str | None
+    """The task that a reviewer has given it."""
+    label: str | None
+    """The class that a reviewer has given it."""
+
+
+@_described
+class InboxListing(TypedDict):
+    """One namespace's inbox."""
+
+    inputs: list[InboxRecord]
+    groups: list[GroupRecord]
+    """An input is in at most one."""

@@ -22,7 +22,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def clean_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("RAY_ADDRESS", "EXPERTGATE_STORE", "EXPERTGATE_API_KEY"):
+        for name in (
+            "RAY_ADDRESS",
+            "EXPERTGATE_STORE",
+            "EXPERTGATE_API_KEY",
+            "EXPERTGATE_NAMESPACE",
+        ):
             patch.delenv(name, raising=False)
         patch.setenv("EXPERTGATE_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield

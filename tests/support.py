@@ -7,10 +7,13 @@ import random
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -55,8 +58,25 @@ def shapes(each=20, seed=0):
     return drawn(draw_shape, ["triangle", "circle"], each, seed)
 
 
+def stars(each=20, seed=0):
+    return drawn(draw_shape, ["star"], each, seed)
+
+
 def stripes(each=20, seed=0):
     return drawn(draw_stripes, ["0", "45", "90"], each, seed)
+
+
+def draw_waves(colour, rng):
+    """Concentric rings: fine and red, or broad and blue."""
+    y, x = np.mgrid[:48, :48]
+    radius = np.hypot(x - rng.uniform(20, 28), y - rng.uniform(20, 28))
+    wave = np.sin(radius * (1.2 if colour == "red" else 0.5) + rng.uniform(0, 1)) > 0
+    inks = {"red": ([230, 20, 20], [255, 255, 255]), "blue": ([20, 20, 230], [250, 230, 40])}
+    return Image.fromarray(np.where(wave[..., None], *inks[colour]).astype("uint8"))
+
+
+def waves(colours, each=20, seed=0):
+    return drawn(draw_waves, colours, each, seed)
 
 
 def write_folders(root, pairs):
@@ -71,6 +91,10 @@ def encoded(image, format="PNG", **options):
     return file.getvalue()
 
 
+def files_of(pairs):
+    return [encoded(image) for image, _ in pairs]
+
+
 def contents(root):
     return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
@@ -80,16 +104,21 @@ def agree(loss):
     return True
 
 
-def learned_record(root, name, data, confirm=decline, progress=silent, **options):
+def learned_record(
+    root, name, data, confirm=decline, progress=silent, namespace="default", **options
+):
     """`learn` with all of its checks, but with the gates and the training in this process."""
-    context, options = Context(root, progress=progress), LearnOptions(**options)
+    context, options = (
+        Context(root, progress=progress, namespace=namespace),
+        LearnOptions(**options),
+    )
     [record] = learn_tasks(context, {name: data}, options, confirm, start_backend=local_backend)
     return record
 
 
 def learn_here(root, name, *arguments, **options):
     learned_record(root, name, *arguments, **options)
-    return Store(root).snapshot().task(name)
+    return Store(root, options.get("namespace", "default")).snapshot().task(name)
 
 
 extend_here = partial(learned_record, extend=True)
@@ -110,6 +139,31 @@ def serving():
             yield json.loads(server.stdout.readline())["url"]
         finally:
             server.terminate()  # a background job ignores SIGINT
+
+
+@contextmanager
+def steady_load(url, images, clients, pause, key=KEY):
+    """Gives the list of (index of the image, reply), as it grows."""
+    replies, stop = [], threading.Event()
+    headers = {"Authorization": f"Bearer {key}"}
+
+    def client():
+        for index, image in cycle(enumerate(images)):
+            reply = requests.post(
+                f"{url}/predict?reject=false", image, headers=headers, timeout=300
+            )
+            replies.append((index, reply))
+            if stop.wait(pause, key=KEY):
+                return
+
+    with ThreadPoolExecutor(clients) as pool:
+        running = [pool.submit(client) for _ in range(clients)]
+        try:
+            yield replies
+        finally:
+            stop.set()
+    for each in running:
+        each.result()
 
 
 def json_lines(result):

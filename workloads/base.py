@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeAlias, TypeVar
 
+from workloads.errors import ExpertGateError
 from workloads.settings import GateSettings, Transfer
 
 if TYPE_CHECKING:
@@ -430,6 +431,13 @@ class Outcome:
     known: bool
 
 
+class InputFile(NamedTuple):
+    """One input, as a file that `learn` can read from a class's folder."""
+
+    content: bytes
+    suffix: str
+
+
 class Figure(NamedTuple):
     """A picture for the report."""
 
@@ -460,6 +468,8 @@ class Demo:
     """Each task's data, in the order to learn them."""
     example: Path
     """A file that holds one input."""
+    unseen: Mapping[str, Sequence[bytes]] = field(default_factory=dict)
+    """With `stray_distance`: uploads of some classes that the first task lacks, by class."""
 
 
 class Workload(Protocol):
@@ -477,6 +487,10 @@ class Workload(Protocol):
     """Without this, close routes are settled in the gates' features alone."""
     extensions: Extensions | None = None
     """Without this, a task can only be replaced. It needs linear gates."""
+    stray_distance: float | None = None
+    """The mean squared distance in features from a group's centre, beyond which an input is not of
+    its class. Without this there is no `discover` and no inbox. With it, the workload implements
+    `to_file`, and takes a list of (path, label) pairs as training data."""
 
     def __init__(self, settings: Json, weights: Weights) -> None:
         """Build the shared model from a store's Foundation. Nothing may be downloaded here."""
@@ -546,6 +560,10 @@ class Workload(Protocol):
             answers.update(zip(indices, expert.answer(encoding, rows), strict=True))
         return [answers[index] for index in range(len(pairs))]
 
+    def to_file(self, loaded: Any) -> InputFile:
+        """Return an input that can be read as a file, for the folders that `discover` writes."""
+        raise ExpertGateError("This workload cannot write its inputs as files.")
+
     # Evaluation and the report
 
     def tests(self, data: Data, details: Json) -> Iterator[Sample]:
@@ -559,7 +577,7 @@ class Workload(Protocol):
         return {name: fmean(values) for name, values in per_sample.items()}
 
     def picture(self, prepared: Any) -> bytes | None:
-        """Return a small PNG of one input, for the report's misrouted inputs."""
+        """Return a small PNG of one input, for the report and for review."""
         return None
 
     @staticmethod

@@ -54,5 +54,5 @@ def option(name: str, value: object = None) -> str:
 def command(name: str, as_json: bool = False) -> str:
     """Spell a command, such as `expertgate tasks`, or the method of the same name."""
     if not _command_line:
-        return f"`Ensemble.{name}()`"
+        return f"`Ensemble.{name.replace(' ', '.')}()`"
     return f"`expertgate {name} {option('json')}`" if as_json else f"`expertgate {name}`"

@@ -14,9 +14,9 @@ from benchmarks.accuracy.streams import Pairs, Stream
 from benchmarks.tables import Row
 from orchestrator.evaluation.metrics import Evaluation
 from orchestrator.gating.router import Router
-from orchestrator.gating.routes import Candidates, Route, as_candidates
+from orchestrator.gating.routes import Candidates, Route, Scope, as_candidates
 from orchestrator.inference.experts import ExpertCache
-from orchestrator.inference.families import contested_rows
+from orchestrator.inference.families import contesting_family
 from orchestrator.inference.predictor import Predictor
 from orchestrator.schemas import Metrics
 from orchestrator.store.store import Store
@@ -63,8 +63,7 @@ class Probes:
                 predictions = self._latest.predict_all(inputs)
                 routes = self._routes(predictions[0].encoding.features)
                 experts_run += [len(route.contenders) for route in routes]
-                by_family = contested_rows(self._latest.snapshot, dict(enumerate(routes)))
-                contested += sum(map(len, by_family.values()))
+                contested += sum(bool(contesting_family(self._latest.snapshot, r)) for r in routes)
                 for made, truth in zip(predictions, truths, strict=True):
                     right_task = made.selection.task == task
                     right_label = made.answer["label"] == truth
@@ -114,7 +113,7 @@ class Probes:
 
     def _routes(self, features: Tensor, candidates: Candidates = ()) -> list[Route]:
         version = self._latest.snapshot.version
-        routes = self._latest.gates.route(version, features, [candidates] * len(features))
+        routes = self._latest.gates.route(features, [Scope(version, candidates)] * len(features))
         return cast(list[Route], routes)  # no gate is damaged
 
     def _batches(

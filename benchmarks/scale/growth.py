@@ -17,7 +17,7 @@ from orchestrator import Ensemble
 from orchestrator.gating.actors import GatePool
 from orchestrator.gating.kinds import gate_kind
 from orchestrator.gating.kinds.base import GateStack
-from orchestrator.gating.routes import Route
+from orchestrator.gating.routes import Route, Scope
 from orchestrator.progress import begin
 from orchestrator.runtime.cluster import connected
 from orchestrator.store.store import Store
@@ -85,14 +85,15 @@ def _costs(store: Store, pool: GatePool, features: Tensor) -> Row:
         "open and list, ms": round(1000 * listing),
         "start and load, s": round(loading, 1),
         "live update, ms": round(1000 * update),
-    } | latencies(lambda batch: pool.route(version, batch, [()] * len(batch)), features)
+    } | latencies(lambda batch: pool.route(batch, [Scope(version)] * len(batch)), features)
 
 
 def _agreement(store: Store, pool: GatePool, features: Tensor) -> Row:
     """Count how often the shortlist finds the same best gate as a full scan."""
     snapshot = store.snapshot()
     parts = features.split(IMAGES)
-    routes = [own for part in parts for own in pool.route(snapshot.version, part, [()] * len(part))]
+    scope = Scope(snapshot.version)
+    routes = [own for part in parts for own in pool.route(part, [scope] * len(part))]
     probabilities = [route.probabilities for route in routes if isinstance(route, Route)]
     chosen = [max(each, key=each.__getitem__) for each in probabilities]
     kind = gate_kind(store.manifest.gates)

@@ -11,7 +11,7 @@ import typer
 from typer import Option
 from typer.core import TyperCommand
 
-from orchestrator.cli import display, inference, learning, maintenance
+from orchestrator.cli import inference, keys, learning, maintenance, terminal
 from orchestrator.progress import LOGGERS
 from workloads.errors import ExpertGateError
 from workloads.spelling import command_line_spelling
@@ -22,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_LOG_HANDLER = display.LogHandler()
+_LOG_HANDLER = terminal.LogHandler()
 
 
 def run() -> None:
@@ -31,10 +31,10 @@ def run() -> None:
         with command_line_spelling():
             app(prog_name="expertgate")
     except ExpertGateError as error:
-        display.fail(str(error), error.code)
+        terminal.fail(str(error), error.code)
         sys.exit(1)
     except OSError as error:
-        display.fail(
+        terminal.fail(
             f"{error}. Check the path, its permissions and the free space.", "storage_error"
         )
         sys.exit(1)
@@ -84,9 +84,16 @@ def expertgate(
 
 PANELS: dict[str, list[Callable[..., None]]] = {
     "Learn": [learning.demo, learning.init, learning.learn, learning.submit],
-    "Predict": [inference.predict, inference.evaluate, inference.report, inference.serve],
+    "Predict": [
+        inference.predict,
+        inference.discover,
+        inference.evaluate,
+        inference.report,
+        inference.serve,
+    ],
     "Maintain": [
         maintenance.tasks,
+        maintenance.namespaces,
         maintenance.history,
         maintenance.remove,
         maintenance.rollback,
@@ -104,3 +111,8 @@ classes = typer.Typer(no_args_is_help=True, help="Rename, merge or drop a task's
 for command in (maintenance.rename, maintenance.drop):
     classes.command(cls=_Command)(command)
 app.add_typer(classes, name="classes", rich_help_panel="Maintain")
+
+api_keys = typer.Typer(no_args_is_help=True, help="Add, list or revoke the namespaces' API keys.")
+for name, command in {"add": keys.add, "list": keys.list_keys, "revoke": keys.revoke}.items():
+    api_keys.command(name, cls=_Command)(command)
+app.add_typer(api_keys, name="keys", rich_help_panel="Maintain")

@@ -1,21 +1,26 @@
-"""Prints results: for people, or as JSON."""
+"""Prints each command's result for people."""
 
-import json as jsonlib
-import logging
 import shlex
-import shutil
-import sys
-import textwrap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
-import typer
-from rich import box, filesize
-from rich.console import Console
-from rich.table import Table
+from rich import filesize
 
-from orchestrator.schemas import Comparison, HistoryRecord, Metrics, PredictionRecord, TaskRecord
+from orchestrator.cli.terminal import fail, print_error, print_indented, print_line, print_table
+from orchestrator.schemas import (
+    Comparison,
+    GroupRecord,
+    HistoryRecord,
+    KeyRecord,
+    Metrics,
+    NamespaceRecord,
+    NewKey,
+    PredictionRecord,
+    TaskRecord,
+)
+from orchestrator.store.records import DEFAULT_NAMESPACE
 from workloads.base import Json
 
 NAMED_CLASSES = 10
@@ -26,31 +31,11 @@ METHODS = {
     "head": "a linear classifier on the frozen backbone",
     "scratch": "trained from scratch",
 }
-
-
-def json(result: Any) -> None:
-    """Print any result as one line of JSON."""
-    print(jsonlib.dumps(result), flush=True)
-
-
-def fail(message: str, code: str | None = None) -> None:
-    """Print an error, with its code."""
-    first, *rest = f"{message} [{code}]".splitlines() if code else message.splitlines()
-    _print_error(f"Error: {first}")
-    for line in rest:
-        _print_error(f"  {line}")
-
-
-class LogHandler(logging.Handler):
-    """Prints log records to standard error, for `--verbose`."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s", "%H:%M:%S"))
-
-    def emit(self, record: logging.LogRecord) -> None:
-        """Print one record."""
-        _print_error(self.format(record))
+SHIFTS = {
+    "new_class": "a new class of {nearest}, near {nearest_label}",
+    "new_style": "a new style of {nearest}, mostly of {nearest_label}",
+    "new_task": "something new",
+}
 
 
 def failed_input(record: PredictionRecord) -> None:
@@ -61,8 +46,8 @@ def failed_input(record: PredictionRecord) -> None:
 
 def store_created(store: Json) -> None:
     """Print the result of `init`."""
-    _print(f"Created a {store['workload']} store at {store['store']}.")
-    _print("Next: expertgate learn DATA")
+    print_line(f"Created a {store['workload']} store at {store['store']}.")
+    print_line("Next: expertgate learn DATA")
 
 
 def task_learned(task: TaskRecord) -> None:
@@ -70,11 +55,11 @@ def task_learned(task: TaskRecord) -> None:
     name, change = task["name"], task.get("extension")
     if task.get("unchanged"):
         again = "" if change else " --replace learns it again."
-        _print(f"Skipped {name}: already learned from this data.{again}")
+        print_line(f"Skipped {name}: already learned from this data.{again}")
         return
     if change:
-        _print(f"Extended {name} to {task['samples']} samples.")
-        _print_indented(
+        print_line(f"Extended {name} to {task['samples']} samples.")
+        print_indented(
             "Samples: {added} new, {corrected} with a corrected label, "
             "{already_learned} already learned".format_map(change)
         )
@@ -83,27 +68,27 @@ def task_learned(task: TaskRecord) -> None:
             "Emptied": change["emptied_classes"],
         }.items():
             if names:
-                _print_indented(f"{kind} classes: {_some(names)}")
+                print_indented(f"{kind} classes: {_some(names)}")
     else:
-        _print(f"Learned {name} from {task['samples']} samples.")
+        print_line(f"Learned {name} from {task['samples']} samples.")
     if classes := task.get("classes"):
-        _print_indented(f"{len(classes)} classes: {_some(classes)}")
-    _print_indented(f"Expert: {task['reason'] if change else _method(task)}")
+        print_indented(f"{len(classes)} classes: {_some(classes)}")
+    print_indented(f"Expert: {task['reason'] if change else _method(task)}")
     if task["family"]:
-        _print_indented(f"Family {task['family']}: it shares an adapter with look-alike tasks")
+        print_indented(f"Family {task['family']}: it shares an adapter with look-alike tasks")
     if interval := task.get("validation_interval"):
         accuracy, samples = task["validation_accuracy"], task["validation_samples"]
         which = "of these samples, when held out" if change else "held-out samples"
-        _print_indented(
+        print_indented(
             f"Balanced accuracy: {accuracy:.0%} on {samples} {which} "
             f"(95% interval {interval[0]:.0%} to {interval[1]:.0%})"
         )
     if suspects := task.get("suspects"):
-        _print_indented(f"Labels that look wrong: {len(suspects)}. Correct any with --extend.")
+        print_indented(f"Labels that look wrong: {len(suspects)}. Correct any with --extend.")
         for each in suspects[:NAMED_SUSPECTS]:
-            _print("    {input}  is {label}, looks like {suggested}".format_map(each))
+            print_line("    {input}  is {label}, looks like {suggested}".format_map(each))
         if len(suspects) > NAMED_SUSPECTS:
-            _print("    With --json, learn lists them all.")
+            print_line("    With --json, learn lists them all.")
 
 
 def _some(names: list[str]) -> str:
@@ -120,15 +105,15 @@ def _method(task: TaskRecord) -> str:
 
 def data_warning(task: str, text: str) -> None:
     """Print a warning about a task's data."""
-    _print_error(f"Warning: {task}: {text}")
+    print_error(f"Warning: {task}: {text}")
 
 
 def task_warnings(task: TaskRecord) -> None:
     """Print the samples that a new task skipped, and the old tasks that it takes inputs from."""
     for fault in task.get("skipped", ()):
-        _print_error(f"Warning: skipped {fault}")
+        print_error(f"Warning: skipped {fault}")
     for old, share in task["takes_from"].items():
-        _print_error(
+        print_error(
             f"Warning: {task['name']} is likely to take about {share:.0%} of the inputs of {old}. "
             "Measure it with `evaluate`. Callers that know the task can name it with --task."
         )
@@ -145,9 +130,9 @@ def prediction(record: PredictionRecord, as_paths: bool = False) -> None:
     if pictures := answer.get("pictures"):
         values += pictures.values() if as_paths else ["(for its pictures, add --pictures DIR)"]
     line = "  ".join(values)
-    _print(f"{record['input']}  {line if record['known'] else f'unknown (nearest: {line})'}")
+    print_line(f"{record['input']}  {line if record['known'] else f'unknown (nearest: {line})'}")
     for other in record.get("top", [])[1:]:
-        _print("  or  {task}  {label}  {confidence:.2f}".format_map(other))
+        print_line("  or  {task}  {label}  {confidence:.2f}".format_map(other))
 
 
 def evaluation(metrics: Metrics) -> None:
@@ -160,13 +145,13 @@ def evaluation(metrics: Metrics) -> None:
         for task, own in means["tasks"].items()
     ]
     last = ["mean", *(f"{means[name]:.3f}" for name in names), str(means["samples"])]
-    _table(["task", *headers, "samples"], rows, last)
+    print_table(["task", *headers, "samples"], rows, last)
     if len(metrics["tasks"]) == 1 and (
         classes := next(iter(means["tasks"].values())).get("classes")
     ):
-        _print("")
+        print_line("")
         keys = ["precision", "recall", "f1", "support"]
-        _table(
+        print_table(
             ["class", *keys[:-1], "samples"],
             ([name, *(_cell(own[key]) for key in keys)] for name, own in classes.items()),
         )
@@ -200,43 +185,105 @@ def _comparison(against: Comparison) -> None:
             for name, row in changed
             if row["drop"]
         ]
-    _print("")
-    _print(f"On the tasks and classes that version {against['version']} has too:")
-    _table(["task", "metric", f"version {against['version']}", "now", "change", "samples"], rows)
+    print_line("")
+    print_line(f"On the tasks and classes that version {against['version']} has too:")
+    print_table(
+        ["task", "metric", f"version {against['version']}", "now", "change", "samples"], rows
+    )
 
 
-def tasks(described: list[TaskRecord]) -> None:
+def groups(found: list[GroupRecord], output: Path | None = None) -> None:
+    """Print the result of `discover`."""
+    if not found:
+        print_line("No group was found: the inputs are familiar, or unlike each other.")
+        return
+    rows = (
+        [own["group"], str(len(own["inputs"])), SHIFTS[own["kind"]].format_map(own)]
+        for own in found
+    )
+    print_table(["group", "inputs", "looks like"], rows)
+    print_line("")
+    if output:
+        print_line(
+            "Rename each folder to its class. Merge, move or delete folders as need be. Then:"
+        )
+        print_line(f"  expertgate learn TASK={shlex.quote(str(output))} [--extend]")
+    else:
+        print_line("To get a folder for each, add --output DIR.")
+
+
+def unreadable(name: str, error: str) -> None:
+    """Warn of an input that was left out."""
+    print_error(f"Warning: skipped {error if error.startswith(name) else f'{name}: {error}'}")
+
+
+def namespaces(found: list[NamespaceRecord]) -> None:
+    """Print a table of namespaces."""
+    print_table(list(found[0]), ([_cell(value) for value in own.values()] for own in found))
+
+
+def keys(found: list[KeyRecord]) -> None:
+    """Print a table of keys."""
+    if not found:
+        print_line("There are no keys. Make one with: expertgate keys add --namespace NAME")
+        return
+    rows = (
+        [key["id"], key["namespace"], key["time"], "revoked" if key["revoked"] else "active"]
+        for key in found
+    )
+    print_table(["id", "namespace", "made", "state"], rows)
+
+
+def key_added(key: NewKey) -> None:
+    """Print a new key, alone on standard output."""
+    print_line(key["key"])
+    print_error(f"This key, with the id {key['id']}, will not be shown again.")
+    print_error("Every request to this store's servers now needs a key.")
+
+
+def key_revoked(key: KeyRecord) -> None:
+    """Print the result of `keys revoke`."""
+    print_line(f"Revoked the key {key['id']}, of the namespace {key['namespace']}.")
+
+
+def _flag(namespace: str) -> str:
+    """Spell the option that a suggested command needs, to act on the same namespace."""
+    return "" if namespace == DEFAULT_NAMESPACE else f" --namespace {namespace}"
+
+
+def tasks(described: list[TaskRecord], namespace: str) -> None:
     """Print a table of tasks."""
     if not described:
-        _print("The store has no tasks yet. Learn one with: expertgate learn DATA")
+        print_line(f"The namespace {namespace} has no tasks. To list others: expertgate namespaces")
+        print_line(f"To learn one: expertgate learn DATA{_flag(namespace)}")
         return
     keys = ["name", "classes", "related", "relatedness", "parent", "transfer", "depth"]
     keys = [key for key in keys if key in described[0]]
     keys += ["family"] * any(task["family"] for task in described)
-    _table(keys, ([_cell(task.get(key)) for key in keys] for task in described))
+    print_table(keys, ([_cell(task.get(key)) for key in keys] for task in described))
 
 
-def history(entries: list[HistoryRecord]) -> None:
+def history(entries: list[HistoryRecord], namespace: str) -> None:
     """Print a table of versions."""
     if not entries:
-        tasks([])
+        tasks([], namespace)
         return
     rows = ([str(entry["version"]), entry["time"], _change(entry)] for entry in entries)
-    _table(["version", "time", "change"], rows)
+    print_table(["version", "time", "change"], rows)
 
 
-def new_version(entry: HistoryRecord) -> None:
+def new_version(entry: HistoryRecord, namespace: str) -> None:
     """Print the change that a command has made."""
-    _print(f"Version {entry['version']}: {_change(entry)}.")
+    print_line(f"Version {entry['version']}: {_change(entry)}.")
     if entry["action"] != "unpin":
         undo = "unpin" if entry["action"] == "pin" else f"rollback {entry['version'] - 1}"
-        _print(f"To undo it: expertgate {undo}")
+        print_line(f"To undo it: expertgate {undo}{_flag(namespace)}")
 
 
-def pin_reminder(pinned: int | None) -> None:
+def pin_reminder(pinned: int | None, namespace: str) -> None:
     """Say that a change has not gone live, if servers are pinned."""
     if pinned is not None:
-        _print_error(f"Servers stay at version {pinned} until: expertgate unpin")
+        print_error(f"Servers stay at version {pinned} until: expertgate unpin{_flag(namespace)}")
 
 
 def _change(entry: HistoryRecord) -> str:
@@ -250,12 +297,14 @@ def check_results(found: Json) -> None:
     """Print each fault that `check` found, with its remedy."""
     for fault in found["faults"]:
         whose = f"family {fault['family']}" if fault["family"] else f"the task {fault['task']}"
+        if fault["namespace"] != DEFAULT_NAMESPACE:
+            whose += f" in the namespace {fault['namespace']}"
         owner = f", of {whose}," if fault["task"] else ""
         harm = "The latest version needs it." if fault["current"] else "Only old versions need it."
-        _print(f"{fault['file']}{owner} {fault['fault']}. {harm}")
-        _print(f"  Restore it from a copy.{_last_resort(fault, found['version'])}")
+        print_line(f"{fault['file']}{owner} {fault['fault']}. {harm}")
+        print_line(f"  Restore it from a copy.{_last_resort(fault, found['version'])}")
     if not found["faults"]:
-        _print(f"The log up to version {found['version']} is intact, and so is every file.")
+        print_line(f"The log is intact, and so is every file ({found['files']} in all).")
 
 
 def _last_resort(fault: Json, version: int) -> str:
@@ -272,24 +321,27 @@ def _last_resort(fault: Json, version: int) -> str:
 
 def gc_plan(plan: Json) -> None:
     """Print what `gc` is about to delete."""
-    _print_error(f"This will delete {_amount(plan)}.")
-    if plan["versions"]:
-        _print_error(
-            f"Tasks that lose files, as removed, changed or replaced: {', '.join(plan['tasks'])}."
-        )
-        _print_error(
-            f"Versions that can then be neither used nor restored: {_runs(plan['versions'])}."
-        )
+    print_error(f"This will delete {_amount(plan)}.")
+    for namespace, lost in {"": plan, **plan["namespaces"]}.items():
+        if not lost["versions"]:
+            continue
+        if namespace:
+            print_error(f"In the namespace {namespace}:")
+        tasks, versions = ", ".join(lost["tasks"]), _runs(lost["versions"])
+        print_error(f"Tasks that lose files, as removed, changed or replaced: {tasks}.")
+        print_error(f"Versions that can then be neither used nor restored: {versions}.")
 
 
 def gc_results(outcome: Json) -> None:
     """Print what `gc` deleted."""
     if outcome["deleted"]:
-        _print(f"Deleted {_amount(outcome)}.")
+        print_line(f"Deleted {_amount(outcome)}.")
     elif not outcome["files"]:
-        _print("There is nothing to delete.")
+        print_line("There is nothing to delete.")
     if outcome["spared"]:
-        _print(f"Files left for a day, since a running `learn` may own them: {outcome['spared']}.")
+        print_line(
+            f"Files left for a day, since a running `learn` may own them: {outcome['spared']}."
+        )
 
 
 def _amount(plan: Json) -> str:
@@ -304,94 +356,73 @@ def _runs(numbers: list[int]) -> str:
     return ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
-def confirm(consequence: str) -> bool:
-    """Ask on the terminal whether to go on. Without a terminal, the answer is no."""
-    try:
-        return sys.stdin.isatty() and typer.confirm(f"{escape(consequence)} Go on?", err=True)
-    except typer.Abort:
-        raise KeyboardInterrupt from None
-
-
 def report_written(files: Json) -> None:
     """Print the result of `report`."""
-    _print(f"Wrote {files['report']}. Open it in a browser.")
+    print_line(f"Wrote {files['report']}. Open it in a browser.")
 
 
 def server_started(server: Json) -> None:
     """Print the server's address."""
-    _print(f"Serving at {server['url']}. Ctrl-C stops it.")
-    _print(f"Open that in a browser, or: curl --data-binary @FILE {server['url']}/predict")
+    print_line(f"Serving at {server['url']}. Ctrl-C stops it.")
+    print_line(f"Open that in a browser, or: curl --data-binary @FILE {server['url']}/predict")
     if server["key"]:
-        _print('A key is set, so add: -H "Authorization: Bearer $EXPERTGATE_API_KEY"')
+        print_line('A key is needed, so add: -H "Authorization: Bearer KEY"')
+    if server["inbox"]:
+        print_line(f"Unknown inputs go to {server['inbox']}. Review them at {server['url']}/review")
 
 
-def health(state: Json) -> None:
-    """Print a change in the server's health."""
-    message = f"Serving version {state['version']}."
+def health(state: Json, namespace: str) -> None:
+    """Print a change in the server's health. It serves the other namespaces too."""
+    own = "" if namespace == DEFAULT_NAMESPACE else f" of the namespace {namespace}"
+    message = f"Serving version {state['version']}{own}."
     if problem := state.get("problem"):
         message = (
             f"Warning: {'still ' * state['stale']}serving version {state['version']}. {problem}"
         )
-    _print_error(message)
+    print_error(message)
 
 
 def _demo_answer(record: PredictionRecord) -> None:
-    _print("Ray Serve answered:")
+    print_line("Ray Serve answered:")
     prediction(record)
+
+
+def _demo_review(review: Json) -> None:
+    print_line("")
+    print_line(f"Sent {review['sent']} inputs of new classes. The server's inbox has these groups:")
+    for group in review["groups"]:
+        print_indented(f"{len(group['inputs'])} inputs: {SHIFTS[group['kind']].format_map(group)}")
+    print_line(f"Labelled {review['labelled']} of them {review['label']}, as you would in Review.")
 
 
 def _demo_files(files: Json) -> None:
     store, data, example = (shlex.quote(files[key]) for key in ("store", "data", "example"))
-    _print("")
-    _print(f"The store is in {store}, and its data in {data}. Try next:")
-    _print(f"  expertgate tasks --store {store}")
-    _print(f"  expertgate predict {example} --store {store}")
-    _print(f"  expertgate report {data}/* --store {store}")
-    _print(f"  expertgate learn YOUR_DATA --store {store}")
-    _print(f"  expertgate serve --store {store}")
-    _print(f"  curl --data-binary @{example} http://127.0.0.1:8000/predict")
+    print_line("")
+    print_line(f"The store is in {store}, and its data in {data}. Try next:")
+    print_line(f"  expertgate tasks --store {store}")
+    print_line(f"  expertgate predict {example} --store {store}")
+    print_line(f"  expertgate report {data}/* --store {store}")
+    print_line(f"  expertgate learn YOUR_DATA --store {store}")
+    inbox = f" --inbox {shlex.quote(files['inbox'])}" if files["inbox"] else ""
+    print_line(f"  expertgate serve --store {store}{inbox}")
+    print_line(f"  curl --data-binary @{example} http://127.0.0.1:8000/predict")
 
 
 DEMO_STAGES: dict[str, Callable[[Any], None]] = {
     "learned": task_learned,
     "evaluation": evaluation,
     "answer": _demo_answer,
+    "review": _demo_review,
+    "extended": task_learned,
+    "new_answer": _demo_answer,
     "files": _demo_files,
 }
-
-
-def _table(headers: list[str], rows: Iterable[Sequence[str]], last: Sequence[str] = ()) -> None:
-    table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for row in rows:
-        table.add_row(*map(escape, row))
-    if last:
-        table.add_row(*last, style="bold")
-    # Wide enough for any row: a name that is cut short cannot be copied.
-    Console(markup=False, emoji=False, highlight=False, width=1000).print(table)
 
 
 def _cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.2f}"
     return "-" if value is None else str(len(value) if isinstance(value, list) else value)
-
-
-def _print(line: str) -> None:
-    print(escape(line), flush=True)
-
-
-def _print_error(line: str) -> None:
-    print(escape(line), file=sys.stderr)
-
-
-def _print_indented(text: str) -> None:
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-    print(textwrap.indent(textwrap.fill(escape(text), width - 2), "  "), flush=True)
-
-
-def escape(text: str) -> str:
-    """Escape control characters, since names come from users' files."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def job_submitted(job: Json) -> None:

@@ -1,4 +1,4 @@
-"""The commands that predict: `predict`, `evaluate`, `report` and `serve`."""
+"""The commands that predict: `predict`, `discover`, `evaluate`, `report` and `serve`."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from orchestrator.cli import display
+from orchestrator.cli import display, terminal
 from orchestrator.cli.options import (
     DEFAULT_STORE,
     Address,
@@ -23,6 +23,7 @@ from orchestrator.cli.options import (
     GateActors,
     Gpu,
     Images,
+    Namespace,
     StorePath,
     read_options,
 )
@@ -30,7 +31,9 @@ from orchestrator.cli.output import PictureFolder, check_output, write_records
 from orchestrator.cli.progress import ProgressDisplay
 from orchestrator.ensemble import Ensemble
 from orchestrator.schemas import PredictionRecord
-from orchestrator.serving.settings import CACHE_MB, TIMEOUT
+from orchestrator.serving.settings import CACHE_MB, INBOX_DAYS, INBOX_MB, TIMEOUT
+from orchestrator.store.files import files_at
+from orchestrator.store.keys import KeyRing
 from workloads.base import MAX_TOP_K
 
 
@@ -64,6 +67,7 @@ def predict(
     ] = None,
     gpu: Gpu = None,
     store: StorePath = DEFAULT_STORE,
+    namespace: Namespace = None,
     at: At = None,
     address: Address = None,
     gate_actors: GateActors = None,
@@ -96,7 +100,12 @@ def predict(
 
     with ProgressDisplay(shown=output is not None) as progress:
         ensemble = Ensemble.open(
-            store, at=at, address=address, gate_actors=gate_actors, progress=progress
+            store,
+            namespace=namespace,
+            at=at,
+            address=address,
+            gate_actors=gate_actors,
+            progress=progress,
         )
         if folder:
             folder.check_workload(ensemble.describe()["workload"])
@@ -105,10 +114,48 @@ def predict(
         else:
             for record in records():
                 show = partial(display.prediction, as_paths=pictures is not None)
-                (display.json if as_json else show)(record)
+                (terminal.json if as_json else show)(record)
     if folder and not failed:
         folder.check_written()
     raise typer.Exit(int(failed))
+
+
+def discover(
+    inputs: Annotated[list[str], Argument(help="An inbox, or files, folders, zips or tables.")],
+    output: Annotated[
+        Path | None, Option(metavar="DIR", help="Copy each group to a folder in this new one.")
+    ] = None,
+    groups: Annotated[
+        int | None, Option(min=1, metavar="N", help="About how many. Default: by their distances.")
+    ] = None,
+    columns: Columns = None,
+    exclude: Exclude = None,
+    images: Images = None,
+    store: StorePath = DEFAULT_STORE,
+    namespace: Namespace = None,
+    at: At = None,
+    address: Address = None,
+    gate_actors: GateActors = None,
+    as_json: AsJson = False,
+) -> None:
+    """Group the inputs that the ensemble does not know, and say what each group looks like."""
+    with ProgressDisplay() as progress:
+
+        def warn(name: str, error: str) -> None:
+            with progress.paused():
+                display.unreadable(name, error)
+
+        ensemble = Ensemble.open(
+            store,
+            namespace=namespace,
+            at=at,
+            address=address,
+            gate_actors=gate_actors,
+            progress=progress,
+        )
+        reading = read_options(columns, exclude, images)
+        found = ensemble.discover(*inputs, output=output, groups=groups, warn=warn, **reading)
+    (terminal.json if as_json else partial(display.groups, output=output))(found)
 
 
 def evaluate(
@@ -123,6 +170,7 @@ def evaluate(
     as_class: AsClass = None,
     images: Images = None,
     store: StorePath = DEFAULT_STORE,
+    namespace: Namespace = None,
     at: At = None,
     address: Address = None,
     gate_actors: GateActors = None,
@@ -131,13 +179,18 @@ def evaluate(
     """Route every test sample on its own, with no task name, and measure the answers."""
     with ProgressDisplay() as progress:
         ensemble = Ensemble.open(
-            store, at=at, address=address, gate_actors=gate_actors, progress=progress
+            store,
+            namespace=namespace,
+            at=at,
+            address=address,
+            gate_actors=gate_actors,
+            progress=progress,
         )
         reading = read_options(columns, exclude, images, as_class)
         metrics = ensemble.evaluate(*data, against=against, max_drop=max_drop, **reading)
-    (display.json if as_json else display.evaluation)(metrics)
+    (terminal.json if as_json else display.evaluation)(metrics)
     if "against" in metrics and (failed := metrics["against"]["failed"]):
-        display.fail(f"Accuracy has fallen by more than {max_drop:g} in: {', '.join(failed)}.")
+        terminal.fail(f"Accuracy has fallen by more than {max_drop:g} in: {', '.join(failed)}.")
         raise typer.Exit(1)
 
 
@@ -150,6 +203,7 @@ def report(
     as_class: AsClass = None,
     images: Images = None,
     store: StorePath = DEFAULT_STORE,
+    namespace: Namespace = None,
     at: At = None,
     address: Address = None,
     gate_actors: GateActors = None,
@@ -158,15 +212,20 @@ def report(
     """Draw the ensemble in one HTML file: parents, relatedness and, given data, its accuracy."""
     with ProgressDisplay() as progress:
         ensemble = Ensemble.open(
-            store, at=at, address=address, gate_actors=gate_actors, progress=progress
+            store,
+            namespace=namespace,
+            at=at,
+            address=address,
+            gate_actors=gate_actors,
+            progress=progress,
         )
         reading = read_options(columns, exclude, images, as_class)
         written = ensemble.report(*data or (), output=output, against=against, **reading)
-    (display.json if as_json else display.report_written)({"report": str(written)})
+    (terminal.json if as_json else display.report_written)({"report": str(written)})
 
 
 def serve(
-    host: Annotated[str, Option(help="Any but loopback needs EXPERTGATE_API_KEY.")] = "127.0.0.1",
+    host: Annotated[str, Option(help="Any but loopback needs an API key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     replicas: Annotated[int, Option(min=1, metavar="N", help="The fewest replicas.")] = 1,
     max_replicas: Annotated[
@@ -180,28 +239,45 @@ def serve(
         int, Option(min=1, metavar="N", help="Memory for experts, in each replica.")
     ] = CACHE_MB,
     timeout: Annotated[float, Option(metavar="SECONDS", help="For a request.")] = TIMEOUT,
+    inbox: Annotated[
+        str | None,
+        Option(metavar="PLACE", help="Keep unknown and doubtful inputs in this folder or bucket."),
+    ] = None,
+    inbox_mb: Annotated[
+        int, Option(min=1, metavar="N", help="The inbox's size, for each namespace.")
+    ] = INBOX_MB,
+    inbox_days: Annotated[
+        float, Option(metavar="DAYS", help="How long the inbox keeps an input.")
+    ] = INBOX_DAYS,
     store: StorePath = DEFAULT_STORE,
+    namespace: Namespace = None,
     at: At = None,
     address: Address = None,
     gate_actors: GateActors = None,
     as_json: AsJson = False,
 ) -> None:
-    """Serve the ensemble over HTTP with Ray Serve, until Ctrl-C. It follows the store."""
+    """Serve every namespace over HTTP with Ray Serve, until Ctrl-C. It follows the store."""
     sizes = {"replicas": replicas, "max_replicas": max_replicas, "gpus": gpus, "cache_mb": cache_mb}
+    keeping = {"inbox": inbox, "inbox_mb": inbox_mb, "inbox_days": inbox_days}
     with ProgressDisplay() as progress:
         ensemble = Ensemble.open(
-            store, at=at, address=address, gate_actors=gate_actors, progress=progress
+            store,
+            namespace=namespace,
+            at=at,
+            address=address,
+            gate_actors=gate_actors,
+            progress=progress,
         )
         with (
-            ensemble.serve(host, port, timeout=timeout, **sizes) as url,
+            ensemble.serve(host, port, timeout=timeout, **sizes, **keeping) as url,
             suppress(KeyboardInterrupt),
         ):
             progress.close()
             from orchestrator.serving.client import watch
             from orchestrator.serving.http.auth import api_key
 
-            (display.json if as_json else display.server_started)(
-                {"url": url, "key": bool(api_key())}
-            )
+            needs_key = bool(api_key()) or KeyRing(files_at(store)).is_required
+            started = {"url": url, "key": needs_key, "inbox": inbox}
+            (terminal.json if as_json else display.server_started)(started)
             for health in watch(url):
-                display.health(health)
+                display.health(health, ensemble.namespace)

@@ -6,18 +6,18 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from orchestrator.cli import display
+from orchestrator.cli import display, terminal
 from orchestrator.cli.options import (
     DEFAULT_STORE,
     Address,
     AsClass,
     AsJson,
     Columns,
-    Data,
     Exclude,
     GateActors,
     Gpu,
     Images,
+    Namespace,
     StorePath,
     WorkloadName,
     WorkloadOptions,
@@ -43,14 +43,14 @@ def demo(
     address: Address = None,
     as_json: AsJson = False,
 ) -> None:
-    """Learn three small tasks, evaluate them, serve them, and query the server."""
+    """Learn three small tasks, evaluate and serve them, and add a class from unknown inputs."""
     from orchestrator.cli.demo import run_demo
 
     with ProgressDisplay() as progress:
         for stage, result in run_demo(workload, store, address, progress):
             with progress.paused():
                 if as_json:
-                    display.json({stage: result})
+                    terminal.json({stage: result})
                 else:
                     display.DEMO_STAGES[stage](result)
 
@@ -80,11 +80,18 @@ def init(
     given |= workload_options(settings)
     with ProgressDisplay() as progress:
         ensemble = Ensemble.create(store, workload=workload, progress=progress, **given)
-    (display.json if as_json else display.store_created)(ensemble.describe())
+    (terminal.json if as_json else display.store_created)(ensemble.describe())
 
 
 def learn(
-    data: Data,
+    data: Annotated[
+        list[str] | None,
+        Argument(help="For each task, a path whose last part names it, or NAME=PATH."),
+    ] = None,
+    inbox: Annotated[
+        str | None,
+        Option(metavar="PLACE", help="In place of DATA: learn what is labelled in this inbox."),
+    ] = None,
     depth: Annotated[
         int | None,
         Option(
@@ -120,13 +127,18 @@ def learn(
         bool, Option("--skip-unreadable", help="Learn without the files that cannot be read.")
     ] = False,
     store: StorePath = DEFAULT_STORE,
+    namespace: Namespace = None,
     address: Address = None,
     gate_actors: GateActors = None,
     as_json: AsJson = False,
 ) -> None:
     """Learn each DATA as a task, in order."""
+    if not data and inbox is None:
+        raise typer.BadParameter("Give a path for each task, or --inbox.", param_hint="DATA")
     with ProgressDisplay() as progress:
-        ensemble = Ensemble(store, address=address, gate_actors=gate_actors, progress=progress)
+        ensemble = Ensemble(
+            store, namespace=namespace, address=address, gate_actors=gate_actors, progress=progress
+        )
         options: Json = {"depth": depth, "parent": parent, "transfer": transfer, "tune": tune}
         options |= {"workers": workers, "gpu": gpu, "options": workload_options(settings)}
         options |= {"skip_unreadable": skip_unreadable} | read_options(
@@ -135,7 +147,7 @@ def learn(
 
         def confirm(loss: str) -> bool:
             with progress.paused():
-                return yes or display.confirm(loss)
+                return yes or terminal.confirm(loss)
 
         printed: set[tuple[str, str]] = set()
 
@@ -146,15 +158,21 @@ def learn(
                     display.data_warning(task, note)
 
         options |= {"replace": replace, "extend": extend, "confirm": confirm, "warn": warn}
-        for task in ensemble.iter_learn(*data, **options):
+        task = None
+        for task in ensemble.iter_learn(*data or (), inbox=inbox, **options):
             with progress.paused():
-                (display.json if as_json else display.task_learned)(task)
+                (terminal.json if as_json else display.task_learned)(task)
             if not task.get("unchanged"):
                 for note in task["notes"]:
                     warn(task["name"], note)
                 with progress.paused():
                     display.task_warnings(task)
-    display.pin_reminder(ensemble.pinned)
+    if task is None:
+        terminal.print_error(
+            f"Nothing is labelled in {inbox} for the namespace {ensemble.namespace}. "
+            "For another, add --namespace NAME."
+        )
+    display.pin_reminder(ensemble.pinned, ensemble.namespace)
 
 
 def submit(
@@ -175,10 +193,10 @@ def submit(
 
     job = Job(address, command, environment)
     if detach:
-        (display.json if as_json else display.job_submitted)({"job": job.id})
+        (terminal.json if as_json else display.job_submitted)({"job": job.id})
         return
     try:
         raise typer.Exit(job.follow(lambda text: print(text, end="", flush=True)))
     except KeyboardInterrupt:
-        display.fail(f"The job runs on. To end it: ray job stop --address {address} {job.id}")
+        terminal.fail(f"The job runs on. To end it: ray job stop --address {address} {job.id}")
         raise

@@ -1,16 +1,18 @@
 """The commands that list, edit, pin, undo, verify and reclaim."""
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 from typer import Argument, Option
 
-from orchestrator.cli import display
+from orchestrator.cli import display, terminal
 from orchestrator.cli.options import (
     DEFAULT_STORE,
     AsJson,
     At,
+    Namespace,
+    OnlyNamespace,
     StorePath,
     Yes,
 )
@@ -21,46 +23,71 @@ from orchestrator.schemas import HistoryRecord
 from workloads.base import Json
 from workloads.errors import ExpertGateError
 
+T = TypeVar("T")
+
 TaskName = Annotated[str, Argument(help="The task's name.")]
 Version = Annotated[int, Argument(min=0, metavar="N", help="A version that `history` lists.")]
 
 
-def tasks(store: StorePath = DEFAULT_STORE, at: At = None, as_json: AsJson = False) -> None:
+def tasks(
+    store: StorePath = DEFAULT_STORE,
+    namespace: Namespace = None,
+    at: At = None,
+    as_json: AsJson = False,
+) -> None:
     """List the tasks, with each one's parent and method."""
-    (display.json if as_json else display.tasks)(Ensemble.open(store, at=at).tasks())
+    ensemble = Ensemble.open(store, namespace=namespace, at=at)
+    _show(ensemble, as_json, display.tasks, ensemble.tasks())
 
 
-def history(store: StorePath = DEFAULT_STORE, as_json: AsJson = False) -> None:
-    """List the store's versions, and what made each."""
-    (display.json if as_json else display.history)(Ensemble.open(store).history())
+def namespaces(store: StorePath = DEFAULT_STORE, as_json: AsJson = False) -> None:
+    """List the namespaces, with their numbers of tasks and keys."""
+    (terminal.json if as_json else display.namespaces)(Ensemble.open(store).namespaces())
+
+
+def history(
+    store: StorePath = DEFAULT_STORE, namespace: Namespace = None, as_json: AsJson = False
+) -> None:
+    """List the versions, and what made each."""
+    ensemble = Ensemble.open(store, namespace=namespace)
+    _show(ensemble, as_json, display.history, ensemble.history())
 
 
 def remove(
     task: TaskName,
     store: StorePath = DEFAULT_STORE,
+    namespace: Namespace = None,
     as_json: AsJson = False,
 ) -> None:
     """Take a task out of the ensemble. Its children stay whole, and `rollback` brings it back."""
-    _change(store, as_json, lambda ensemble: ensemble.remove(task))
+    _change(store, namespace, as_json, lambda ensemble: ensemble.remove(task))
 
 
 def rollback(
     number: Version,
     store: StorePath = DEFAULT_STORE,
+    namespace: Namespace = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make a new version of the store that equals version N."""
-    _change(store, as_json, lambda ensemble: ensemble.rollback(number))
+    """Make a new version that equals version N. No other namespace changes."""
+    _change(store, namespace, as_json, lambda ensemble: ensemble.rollback(number))
 
 
-def pin(number: Version, store: StorePath = DEFAULT_STORE, as_json: AsJson = False) -> None:
+def pin(
+    number: Version,
+    store: StorePath = DEFAULT_STORE,
+    namespace: Namespace = None,
+    as_json: AsJson = False,
+) -> None:
     """Hold every server on the store at version N, with no restart."""
-    _change(store, as_json, lambda ensemble: ensemble.pin(number))
+    _change(store, namespace, as_json, lambda ensemble: ensemble.pin(number))
 
 
-def unpin(store: StorePath = DEFAULT_STORE, as_json: AsJson = False) -> None:
+def unpin(
+    store: StorePath = DEFAULT_STORE, namespace: Namespace = None, as_json: AsJson = False
+) -> None:
     """Let servers follow the latest version again."""
-    _change(store, as_json, Ensemble.unpin)
+    _change(store, namespace, as_json, Ensemble.unpin)
 
 
 def rename(
@@ -69,11 +96,14 @@ def rename(
     new: Annotated[str, Argument(help="Its new name, or the class to merge it into.")],
     yes: Yes = False,
     store: StorePath = DEFAULT_STORE,
+    namespace: Namespace = None,
     as_json: AsJson = False,
 ) -> None:
     """Rename a class, or merge it into another."""
     confirm = _confirm(yes)
-    _change(store, as_json, lambda own: own.classes.rename(task, old, new, confirm=confirm))
+    _change(
+        store, namespace, as_json, lambda own: own.classes.rename(task, old, new, confirm=confirm)
+    )
 
 
 def drop(
@@ -81,17 +111,20 @@ def drop(
     name: Annotated[str, Argument(metavar="CLASS", help="The class's name.")],
     yes: Yes = False,
     store: StorePath = DEFAULT_STORE,
+    namespace: Namespace = None,
     as_json: AsJson = False,
 ) -> None:
     """Forget a class."""
-    _change(store, as_json, lambda own: own.classes.drop(task, name, confirm=_confirm(yes)))
+    _change(
+        store, namespace, as_json, lambda own: own.classes.drop(task, name, confirm=_confirm(yes))
+    )
 
 
 def check(store: StorePath = DEFAULT_STORE, as_json: AsJson = False) -> None:
     """Read every file that the store needs, and compare it with its checksum."""
     with ProgressDisplay() as progress:
         found = Ensemble(store, progress=progress).check()
-    (display.json if as_json else display.check_results)(found)
+    (terminal.json if as_json else display.check_results)(found)
     raise typer.Exit(int(bool(found["faults"])))
 
 
@@ -99,6 +132,7 @@ def gc(
     keep: Annotated[int, Option(min=1, metavar="N", help="Leave the last N versions whole.")] = 1,
     yes: Yes = False,
     store: StorePath = DEFAULT_STORE,
+    namespace: OnlyNamespace = None,
     as_json: AsJson = False,
 ) -> None:
     """Delete the files that only old versions need, for good. It asks first."""
@@ -107,10 +141,11 @@ def gc(
         def confirm(plan: Json) -> bool:
             with progress.paused():
                 display.gc_plan(plan)
-                return yes or display.confirm("This cannot be undone.")
+                return yes or terminal.confirm("This cannot be undone.")
 
-        outcome = Ensemble.open(store, progress=progress).gc(keep=keep, confirm=confirm)
-    (display.json if as_json else display.gc_results)(outcome)
+        ensemble = Ensemble.open(store, namespace=namespace, progress=progress)
+        outcome = ensemble.gc(keep=keep, confirm=confirm)
+    (terminal.json if as_json else display.gc_results)(outcome)
     if outcome["files"] and not outcome["deleted"]:
         raise ExpertGateError(
             "Nothing was deleted. To go on without being asked, add --yes.", "confirmation_required"
@@ -118,11 +153,20 @@ def gc(
 
 
 def _confirm(yes: bool) -> Confirm:
-    return lambda loss: yes or display.confirm(loss)
+    return lambda loss: yes or terminal.confirm(loss)
 
 
-def _change(store: str, as_json: bool, make: Callable[[Ensemble], HistoryRecord]) -> None:
-    entry = make(ensemble := Ensemble.open(store))
-    (display.json if as_json else display.new_version)(entry)
+def _show(ensemble: Ensemble, as_json: bool, show: Callable[[T, str], None], result: T) -> None:
+    if as_json:
+        terminal.json(result)
+    else:
+        show(result, ensemble.namespace)
+
+
+def _change(
+    store: str, namespace: str | None, as_json: bool, make: Callable[[Ensemble], HistoryRecord]
+) -> None:
+    entry = make(ensemble := Ensemble.open(store, namespace=namespace))
+    _show(ensemble, as_json, display.new_version, entry)
     if entry["action"] != "pin":
-        display.pin_reminder(ensemble.pinned)
+        display.pin_reminder(ensemble.pinned, ensemble.namespace)

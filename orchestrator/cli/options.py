@@ -15,6 +15,24 @@ StorePath = Annotated[
         "--store", envvar="EXPERTGATE_STORE", metavar="PATH", help="A folder, s3://... or gs://..."
     ),
 ]
+Namespace = Annotated[
+    str | None,
+    Option(
+        "--namespace",
+        envvar="EXPERTGATE_NAMESPACE",
+        metavar="NAME",
+        help="Whose tasks to use. Default: default.",
+    ),
+]
+OnlyNamespace = Annotated[
+    str | None,
+    Option(
+        "--namespace",
+        envvar="EXPERTGATE_NAMESPACE",
+        metavar="NAME",
+        help="This namespace alone. Default: all.",
+    ),
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Address = Annotated[
     str | None,

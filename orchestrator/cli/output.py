@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.data.paths import check_persistent
+from orchestrator.data.paths import check_new_folder, check_persistent
 from orchestrator.schemas import PredictionRecord
 from workloads.base import Json
 from workloads.batching import batched
@@ -41,11 +41,7 @@ class PictureFolder:
     """Where `predict --pictures` writes. It is made when there is a first picture."""
 
     def __init__(self, path: Path) -> None:
-        check_persistent(path)
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise ExpertGateError(
-                f"{path} is not an empty folder. Give a new one for the pictures.", "invalid_option"
-            )
+        check_new_folder(path)
         self._path, self._written = path, False
 
     def check_workload(self, name: str) -> None:

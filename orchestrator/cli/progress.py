@@ -8,7 +8,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from orchestrator.cli.display import escape
+from orchestrator.cli.terminal import escape
 from orchestrator.progress import Step
 
 LOG_SECONDS = 15

@@ -10,8 +10,8 @@ from orchestrator.data.paths import SHARED
 from orchestrator.store.locations import is_remote
 from workloads.errors import ExpertGateError
 
-PATHS = ("store", "data", "inputs", "output", "pictures", "weights", "images")
-PASSED_ON = ("EXPERTGATE_STORE",)
+PATHS = ("store", "data", "inputs", "output", "pictures", "weights", "images", "inbox")
+PASSED_ON = ("EXPERTGATE_STORE", "EXPERTGATE_NAMESPACE")
 
 
 def check_submission(commands: Any, arguments: Sequence[str]) -> dict[str, str]:

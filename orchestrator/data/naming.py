@@ -11,6 +11,8 @@ from orchestrator.store.locations import is_remote
 from workloads.errors import ExpertGateError, about
 
 MAX_NAME_LENGTH = 100
+UNNAMED = "unnamed-"
+"""The start of the name of each folder that `discover` writes."""
 
 
 def name_tasks(given: Iterable[Any]) -> dict[str, Any]:
@@ -18,16 +20,7 @@ def name_tasks(given: Iterable[Any]) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for item in flatten(given):
         for name, data in item.items() if isinstance(item, Mapping) else [_name(item)]:
-            if not (isinstance(name, str) and name.strip() and name.isprintable()):
-                raise ExpertGateError(
-                    f"{name!r} cannot name a task. Give a name with NAME=PATH.", "invalid_option"
-                )
-            if len(name) > MAX_NAME_LENGTH:
-                raise ExpertGateError(
-                    f"A task's name has at most {MAX_NAME_LENGTH} characters. "
-                    "Give a shorter one with NAME=PATH.",
-                    "invalid_option",
-                )
+            _check_name(name)
             if name in named:
                 raise ExpertGateError(
                     f"Two tasks would be named {name!r}. Give each its own name with NAME=PATH.",
@@ -64,6 +57,19 @@ def split_name(text: str) -> tuple[str | None, str]:
 def is_dataset_name(text: str) -> bool:
     """Whether the text names a data set, such as `torchvision:MNIST`, and is not a path."""
     return bool(re.fullmatch(r"\w+:[\w-]+", text)) and not Path(text).exists()
+
+
+def _check_name(name: object) -> None:
+    if not (isinstance(name, str) and name.strip() and name.isprintable()):
+        raise ExpertGateError(
+            f"{name!r} cannot name a task. Give a name with NAME=PATH.", "invalid_option"
+        )
+    if len(name) > MAX_NAME_LENGTH:
+        raise ExpertGateError(
+            f"A task's name has at most {MAX_NAME_LENGTH} characters. "
+            "Give a shorter one with NAME=PATH.",
+            "invalid_option",
+        )
 
 
 def _name(item: Any) -> tuple[str, str]:

@@ -17,3 +17,10 @@ def check_persistent(place: PathOrUrl) -> None:
             f"{place.name} would be written in the job's temporary folder, and lost. {SHARED}",
             "invalid_option",
         )
+
+
+def check_new_folder(path: Path) -> None:
+    """Raise unless results can be written to this folder without mixing with other files."""
+    check_persistent(path)
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise ExpertGateError(f"{path} is not an empty folder. Give a new one.", "invalid_option")

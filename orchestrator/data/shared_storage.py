@@ -6,15 +6,14 @@ from orchestrator.data.paths import SHARED
 from orchestrator.runtime.errors import summarise_error
 from orchestrator.runtime.nodes import on_other_nodes
 from orchestrator.store.locations import PathOrUrl
-from orchestrator.store.records import Version
 from orchestrator.store.store import Store
 from workloads.errors import ExpertGateError, first_line
 
 
 def check_shared(store: Store) -> None:
     """Raise unless every other node can run our code and finds the same store at its path."""
-    ours = store.snapshot(0).version
-    for node, theirs in on_other_nodes(_first_version, store.root).items():
+    ours = store.snapshot(0).version.checksum
+    for node, theirs in on_other_nodes(_first_checksum, store.root).items():
         if isinstance(theirs, RuntimeEnvSetupError):
             raise ExpertGateError(
                 f"The node at {node.host} cannot run this job ({summarise_error(theirs)}). "
@@ -30,5 +29,5 @@ def check_shared(store: Store) -> None:
             )
 
 
-def _first_version(root: PathOrUrl) -> Version:
-    return Store(root).snapshot(0).version
+def _first_checksum(root: PathOrUrl) -> str:
+    return Store(root).snapshot(0).version.checksum

@@ -40,6 +40,7 @@ class Staging:
     def __init__(self, cleanup: ExitStack, progress: Progress, options: ReadOptions) -> None:
         self._cleanup, self._progress, self._options = cleanup, progress, options
         self._origins: dict[str, str] = {}
+        self._copies: dict[str | PathLike[str], Any] = {}
         self._images = Path(self._on_disk(options.images)).expanduser() if options.images else None
 
     def local(self, source: Any, skip_unreadable: bool = False) -> Data:
@@ -70,13 +71,19 @@ class Staging:
         return text
 
     def _on_disk(self, source: Any) -> Any:
+        if not isinstance(source, str | PathLike):
+            return source
+        if source not in self._copies:
+            self._copies[source] = self._copy(source)
+        return self._copies[source]
+
+    def _copy(self, source: str | PathLike[str]) -> str | PathLike[str]:
         if is_remote(source):
-            source = self._download(source)
-        if isinstance(source, str | PathLike):
-            path = Path(source).expanduser()
-            for archive in (path, *path.parents):
-                if archive.suffix.lower() == ".zip" and archive.is_file():
-                    return self._unpack(archive, path.relative_to(archive))
+            source = self._download(str(source))
+        path = Path(source).expanduser()
+        for archive in (path, *path.parents):
+            if archive.suffix.lower() == ".zip" and archive.is_file():
+                return self._unpack(archive, path.relative_to(archive))
         return source
 
     def _download(self, url: str) -> Path:

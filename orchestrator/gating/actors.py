@@ -9,10 +9,10 @@ import hashlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
 from typing import Any, TypeVar
 
 import ray
@@ -22,8 +22,8 @@ from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 from torch import Tensor
 
 from orchestrator.gating.index import GateIndex, Shard
-from orchestrator.gating.router import Router
-from orchestrator.gating.routes import TOP_K, Candidates, Route, Score
+from orchestrator.gating.router import Router, TopK, search_indexes
+from orchestrator.gating.routes import TOP_K, Route, Scope, Score
 from orchestrator.runtime.code import code_digest
 from orchestrator.runtime.errors import raise_remote
 from orchestrator.runtime.internals import free_gpus
@@ -74,28 +74,23 @@ class GateActor:
         self._last_used = time.monotonic()
 
     def route(
-        self,
-        version: Version,
-        shard: Shard,
-        peers: Actors,
-        features: NDArray[Any],
-        candidates: Sequence[Candidates],
+        self, shard: Shard, peers: Actors, features: NDArray[Any], scopes: Sequence[Scope]
     ) -> list[Route | ExpertGateError]:
         """Route a batch over this actor's shard and its peers'."""
         self.keep_alive()
-        search = _ScatterGather(self, peers, version, shard)
-        return self._router.route(version, torch.tensor(features), candidates, search)
+        search = _ScatterGather(self, peers, shard)
+        return self._router.route(torch.tensor(features), scopes, search)
 
-    def load(self, version: Version, shard: Shard) -> int:
+    def load(self, shard: Shard, version: Version) -> int:
         """Index the shard ahead of use, and return its number of gates."""
         return len(self._index(version, shard).tasks)
 
-    def top_k(self, version: Version, shard: Shard, features: NDArray[Any]) -> list[list[Score]]:
+    def top_k(self, shard: Shard, features: NDArray[Any], versions: Sequence[Version]) -> TopK:
         """Return the shard's best few gates for each row."""
-        return self._index(version, shard).top_k(torch.tensor(features))
+        return search_indexes(torch.tensor(features), versions, partial(self._index, shard=shard))
 
     def total_errors(
-        self, version: Version, shard: Shard, features: NDArray[Any], include: str | None
+        self, shard: Shard, version: Version, features: NDArray[Any], include: str | None = None
     ) -> dict[str, float]:
         """Sum each of the shard's nearest gates' errors over the rows."""
         return self._index(version, shard).total_errors(torch.tensor(features), include)
@@ -118,24 +113,23 @@ class _ScatterGather:
 
     actor: GateActor
     peers: Actors
-    version: Version
     shard: Shard
 
-    def top_k(self, features: Tensor) -> list[list[Score]]:
-        shards = self._scatter("top_k", features.numpy())
-        return [sorted(chain(*scores))[:TOP_K] for scores in zip(*shards, strict=True)]
+    def top_k(self, features: Tensor, versions: Sequence[Version]) -> TopK:
+        shards = self._scatter("top_k", features.numpy(), versions)
+        return [_best(row) for row in zip(*shards, strict=True)]
 
-    def total_errors(self, features: Tensor, include: str | None = None) -> dict[str, float]:
-        return _merge(self._scatter("total_errors", features.numpy(), include))
+    def total_errors(self, version: Version, features: Tensor) -> dict[str, float]:
+        return _merge(self._scatter("total_errors", version, features.numpy()))
 
     def _scatter(self, method: str, *arguments: Any) -> list[Any]:
         calls = [
             getattr(peer, method)
             .options(concurrency_group=PEERS)
-            .remote(self.version, self.shard._replace(name=name), *arguments)
+            .remote(self.shard._replace(name=name), *arguments)
             for name, peer in self.peers.items()
         ]
-        own = getattr(self.actor, method)(self.version, self.shard, *arguments)
+        own = getattr(self.actor, method)(self.shard, *arguments)
         try:
             return [own, *ray.get(calls, timeout=TIMEOUT_SECONDS)] if calls else [own]
         except RayTaskError as error:
@@ -158,16 +152,14 @@ class GatePool:
         self._avoided_until: dict[str, float] = {}
         self.actors = self._find_or_start()
 
-    def route(
-        self, version: Version, features: Tensor, candidates: Sequence[Candidates]
-    ) -> list[Route | ExpertGateError]:
+    def route(self, features: Tensor, scopes: Sequence[Scope]) -> list[Route | ExpertGateError]:
         """Route a batch in one call to the first actor, which is the nearest."""
 
         def call(actors: Actors) -> list[Route | ExpertGateError]:
             (name, actor), *peers = actors.items()
             shard = Shard(name, tuple(sorted(actors)))
             reply = actor.route.options(concurrency_group=self._group).remote(
-                version, shard, dict(peers), features.numpy(), candidates
+                shard, dict(peers), features.numpy(), scopes
             )
             return list(ray.get(reply, timeout=TIMEOUT_SECONDS))
 
@@ -184,13 +176,16 @@ class GatePool:
         """Have every actor index its shard of this version."""
         self._with_retries(lambda actors: _call_all(actors, "load", version))
 
-    def rebalance(self, version: Version) -> None:
+    def rebalance(self, versions: Iterable[Version]) -> None:
         """Keep the actors alive. If the nodes have changed, switch to new actors once they load."""
         for actor in self.actors.values():
             actor.keep_alive.remote()
         if self._placement().keys() != self.actors.keys():
             with suppress(RayError):  # the next call tries again
-                _call_all(actors := self._find_or_start(), "load", version)
+                actors = self._find_or_start()
+                for version in versions:
+                    with suppress(ExpertGateError):  # a damaged gate, which holds up no other
+                        _call_all(actors, "load", version)
                 self.actors = actors
 
     def _with_retries(self, call: Callable[[Actors], T]) -> T:
@@ -262,12 +257,22 @@ class GatePool:
         return actors
 
 
-def _call_all(actors: Actors, method: str, version: Version, *arguments: Any) -> list[Any]:
+def _call_all(actors: Actors, method: str, *arguments: Any) -> list[Any]:
     calls = [
-        getattr(actor, method).remote(version, Shard(name, tuple(sorted(actors))), *arguments)
+        getattr(actor, method).remote(Shard(name, tuple(sorted(actors))), *arguments)
         for name, actor in actors.items()
     ]
     return list(ray.get(calls, timeout=TIMEOUT_SECONDS))
+
+
+def _best(shards: Sequence[list[Score] | ExpertGateError]) -> list[Score] | ExpertGateError:
+    """Merge one row's best gates from every shard, unless any shard failed."""
+    scores: list[Score] = []
+    for found in shards:
+        if isinstance(found, ExpertGateError):
+            return found
+        scores += found
+    return sorted(scores)[:TOP_K]
 
 
 def _merge(shards: Sequence[Mapping[str, float]]) -> dict[str, float]:

@@ -19,6 +19,13 @@ Candidates = tuple[str, ...]
 """The tasks that compete for an input, sorted by name. Empty means all tasks."""
 
 
+class Scope(NamedTuple):
+    """The gates that compete for an input: one version's, of one namespace."""
+
+    version: Version
+    candidates: Candidates = ()
+
+
 class Score(NamedTuple):
     """One gate's reconstruction error on one input. Scores sort best first."""
 
@@ -84,9 +91,7 @@ class Gates(Protocol):
     def load(self, version: Version) -> None:
         """Load this version's gates ahead of use, or raise ExpertGateError."""
 
-    def route(
-        self, version: Version, features: Tensor, candidates: Sequence[Candidates]
-    ) -> list[Route | ExpertGateError]:
+    def route(self, features: Tensor, scopes: Sequence[Scope]) -> list[Route | ExpertGateError]:
         """Route each row of [batch, width] features. One that needs a damaged gate fails alone."""
 
     def total_errors(

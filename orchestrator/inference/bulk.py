@@ -36,7 +36,7 @@ class BulkPrediction:
         return chain.from_iterable(batches)
 
     def _open(self) -> Predictor:
-        store = Store(self.root)
+        store = Store(self.root, self.version.namespace)
         experts = ExpertCache(store, load_workload(store))
         gates = GatePool(self.root, self.gate_actors)
         return Predictor(store.snapshot(self.version.number), gates, experts)

@@ -4,10 +4,10 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
@@ -17,6 +17,7 @@ from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert, load_family
 from workloads.base import Expert, FamilyExpert, Weights, Workload
 
+K = TypeVar("K")
 log = logging.getLogger(__name__)
 
 DEFAULT_BYTES = 2 << 30
@@ -72,25 +73,25 @@ class ExpertCache:
         key = family.file, json.dumps({m: snapshot.tasks[m].classes for m in family.members})
         return self._start(key, load, f"the model of family {family.number}")
 
-    def in_rounds(self, tasks: Iterable[Task]) -> Iterator[dict[str, Expert | Exception]]:
-        """Yield experts by task name: first all that are in memory, then each as its load ends."""
-        ready: dict[str, Expert | Exception] = {}
+    def in_rounds(self, tasks: Mapping[K, Task]) -> Iterator[dict[K, Expert | Exception]]:
+        """Yield the tasks' experts: first all that are in memory, then each as its load ends."""
+        ready: dict[K, Expert | Exception] = {}
         missing = []
-        for task in tasks:
+        for name, task in tasks.items():
             if (expert := self.cached(task)) is None:
-                missing.append(task)
+                missing.append(name)
             else:
-                ready[task.name] = expert
+                ready[name] = expert
             self.recorder.record("expert_cache_misses" if expert is None else "expert_cache_hits")
         # Loads are requested a few at a time, or finished ones would pile up in memory.
         waiting = iter(missing)
-        loads = {task.name: self._request(task) for task in islice(waiting, LOADERS)}
+        loads = {each: self._request(tasks[each]) for each in islice(waiting, LOADERS)}
         yield ready
         while loads:
             done = wait(loads.values(), return_when=FIRST_COMPLETED).done
             name = next(name for name, load in loads.items() if load in done)
             yield {name: _outcome(loads.pop(name))}
-            loads |= {task.name: self._request(task) for task in islice(waiting, 1)}
+            loads |= {each: self._request(tasks[each]) for each in islice(waiting, 1)}
 
     @property
     def size_bytes(self) -> int:

@@ -1,6 +1,5 @@
 """Settles the routes that are close between members of one family, by its shared model."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,16 +21,13 @@ class Settled(NamedTuple):
     """Of that member and of the next likeliest."""
 
 
-def contested_rows(snapshot: Snapshot, routes: Mapping[int, Route]) -> dict[Family, list[int]]:
-    """Find the rows that each family must settle."""
-    contested = defaultdict(list)
-    for row, route in routes.items():
-        winner, *undecided = route.contenders
-        if not undecided and (family := snapshot.family_of.get(winner)):
-            relatives = (task for task in route.probabilities if task in family.members)
-            if sum(route.probabilities[task] for task in relatives if task != winner) >= MIN_DOUBT:
-                contested[family].append(row)
-    return contested
+def contesting_family(snapshot: Snapshot, route: Route) -> Family | None:
+    """Return the family that must settle a route, if any."""
+    winner, *undecided = route.contenders
+    if undecided or not (family := snapshot.family_of.get(winner)):
+        return None
+    relatives = (task for task in route.probabilities if task in family.members and task != winner)
+    return family if sum(route.probabilities[task] for task in relatives) >= MIN_DOUBT else None
 
 
 def settle(

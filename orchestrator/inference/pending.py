@@ -1,14 +1,14 @@
 """Collects the answers that each row of a batch waits for."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from orchestrator.gating.routes import Candidates, Route
-from orchestrator.inference.families import contested_rows, settle
+from orchestrator.gating.routes import Candidates, Route, Scope
+from orchestrator.inference.families import contesting_family, settle
 from orchestrator.inference.prediction import Prediction
-from orchestrator.store.records import Family, Snapshot
+from orchestrator.store.records import Family, Snapshot, Task, Version
 from workloads.base import Encoding, Expert, FamilyExpert, Json
 from workloads.errors import ExpertGateError
 
@@ -18,12 +18,21 @@ MIN_RANKED_PROBABILITY = 1e-3
 Results = dict[int, Prediction | Exception]
 """Some rows of a batch, each with its prediction or the reason why it has none."""
 
+Key = tuple[Version, str | int]
+"""A task's name or a family's number, which is unique only within a version of a namespace."""
+
 
 class Query(NamedTuple):
-    """What is asked about one input."""
+    """What is asked about one input, and of which ensemble."""
 
+    snapshot: Snapshot
     candidates: Candidates = ()
     top_k: int | None = None
+
+    @property
+    def scope(self) -> Scope:
+        """The gates that compete."""
+        return Scope(self.snapshot.version, self.candidates)
 
 
 class PendingBatch:
@@ -31,7 +40,6 @@ class PendingBatch:
 
     def __init__(
         self,
-        snapshot: Snapshot,
         encoding: Encoding,
         routes: Sequence[Route | ExpertGateError],
         queries: Sequence[Query],
@@ -43,41 +51,41 @@ class PendingBatch:
         }
         self._answers: dict[int, dict[str, Json]] = defaultdict(dict)
         self._asked: list[tuple[int, str]] = []
-        self.contested = contested_rows(snapshot, self._routes)
-        """The rows that need each family."""
-        self.tasks: dict[str, list[int]] = defaultdict(list)
-        """The rows that need each task's expert."""
-        self._awaited: dict[int, int] = {}
-        family_of = {row: family for family, rows in self.contested.items() for row in rows}
+        self.tasks: dict[Key, Task] = {}
+        """The tasks whose experts are needed."""
+        self.families: dict[Key, tuple[Snapshot, Family]] = {}
+        """The families that must settle a route."""
+        self._rows: dict[Key, list[int]] = defaultdict(list)
+        self._awaited: Counter[int] = Counter()
         for row, route in self._routes.items():
-            tasks = dict.fromkeys(
-                [*route.contenders, *_ranked(snapshot, route, queries[row].top_k)]
-            )
-            members = family_of[row].members if row in family_of else ()
-            for task in (experts := [task for task in tasks if task not in members]):
-                self.tasks[task].append(row)
-            self._awaited[row] = len(experts) + bool(members)
+            snapshot, _, top_k = queries[row]
+            if family := contesting_family(snapshot, route):
+                self.families[self._await(row, family.number)] = snapshot, family
+            for task in dict.fromkeys([*route.contenders, *_ranked(snapshot, route, top_k)]):
+                if not (family and task in family.members):
+                    self.tasks[self._await(row, task)] = snapshot.task(task)
 
-    def pairs(self, experts: Mapping[str, Expert | Exception]) -> list[tuple[int, Expert]]:
+    def pairs(self, experts: Mapping[Key, Expert | Exception]) -> list[tuple[int, Expert]]:
         """Pair these experts with their rows. An expert that failed to load fails its rows."""
         pairs = []
-        for task, expert in experts.items():
-            for row in filter(self._routes.__contains__, self.tasks[task]):
+        for key, expert in experts.items():
+            for row in filter(self._routes.__contains__, self._rows[key]):
                 if isinstance(expert, Exception):
                     self._fail(row, expert)
                 else:
                     pairs.append((row, expert))
-                    self._asked.append((row, task))
+                    self._asked.append((row, self.tasks[key].name))
         return pairs
 
-    def settle(self, family: Family, load: Future[FamilyExpert]) -> None:
+    def settle(self, key: Key, load: Future[FamilyExpert]) -> None:
         """Have a family answer its rows. If it failed to load, they fail."""
-        routes = {row: self._routes[row] for row in self.contested[family] if row in self._routes}
+        routes = {row: self._routes[row] for row in self._rows[key] if row in self._routes}
         if isinstance(error := load.exception(), Exception):
             for row in routes:
                 self._fail(row, error)
         elif routes:
             candidates = [query.candidates for query in self._queries]
+            _, family = self.families[key]
             settled = settle(family, load.result(), self._encoding, routes, candidates)
             for row, (route, answers) in settled.items():
                 self._routes[row] = route
@@ -90,6 +98,12 @@ class PendingBatch:
         results, self._finished, self._asked = self._finished, {}, []
         return results
 
+    def _await(self, row: int, name: str | int) -> Key:
+        """Make a row wait for one more model."""
+        self._rows[key := (self._queries[row].snapshot.version, name)].append(row)
+        self._awaited[row] += 1
+        return key
+
     def _fail(self, row: int, error: Exception) -> None:
         self._finished[row] = error
         del self._routes[row]
@@ -99,9 +113,8 @@ class PendingBatch:
         self._awaited[row] -= 1
         if not self._awaited[row] and (route := self._routes.get(row)):
             confidences = {task: own[task].get("confidence", 1) for task in route.contenders}
-            self._finished[row] = Prediction(
-                route.select(confidences), own, route.known, route.novelty, self._encoding
-            )
+            selection = route.select(confidences)
+            self._finished[row] = Prediction(selection, own, route, self._encoding, row)
 
 
 def _ranked(snapshot: Snapshot, route: Route, top_k: int | None) -> list[str]:

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from orchestrator.gating.routes import Selection
+from torch import Tensor
+
+from orchestrator.gating.routes import Route, Selection
 from orchestrator.schemas import RankedAnswer
 from workloads.base import Encoding, Json
 
@@ -14,11 +16,25 @@ class Prediction(NamedTuple):
     selection: Selection
     answers: Mapping[str, Json]
     """By task, as its expert gave it: the selected task's, and any others that were needed."""
-    known: bool
-    """By the gate's own threshold."""
-    novelty: float | None
+    route: Route
     encoding: Encoding
     """The input's whole batch, so that evaluation can ask another expert without a second pass."""
+    row: int
+
+    @property
+    def features(self) -> Tensor:
+        """The input's [width] gate features."""
+        return self.encoding.features[self.row]
+
+    @property
+    def known(self) -> bool:
+        """By the gate's own threshold."""
+        return self.route.known
+
+    @property
+    def novelty(self) -> float | None:
+        """The share of the nearest task's own inputs that are more familiar."""
+        return self.route.novelty
 
     @property
     def answer(self) -> Json:

@@ -8,7 +8,7 @@ from orchestrator.schemas import ExtensionRecord
 from orchestrator.store.records import Task
 from workloads.base import Survey
 from workloads.errors import ExpertGateError
-from workloads.spelling import is_command_line, option
+from workloads.spelling import command, is_command_line, option
 
 MAX_LISTED = 20
 HARMFUL_SHARE = 0.15
@@ -54,7 +54,7 @@ def check_extension(task: Task, change: ExtensionRecord, confirm: Confirm) -> No
         ask(
             confirm,
             f"The data gives other labels to every sample of {listed(list(map(repr, emptied)))}, "
-            "so the task would lose that class.",
+            f"so the task would lose that class. To rename it, use {command('classes rename')}.",
         )
 
 
@@ -79,8 +79,8 @@ def check_forgetting(name: str, takes_from: Mapping[str, float], confirm: Confir
             f"{name!r} would take {listed(shares)}, and answer them itself. "
             f"If it is a new version of {worst!r}, give the data under that name, with "
             f"{option('extend', True)} or {option('replace', True)}. If the two must both stay, "
-            "keep them in separate stores, or go on and have callers name their task with "
-            f"{option('task')}.",
+            f"give this one a {option('namespace')} of its own, or go on and have callers name "
+            f"their task with {option('task')}.",
         )
 
 

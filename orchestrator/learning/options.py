@@ -1,7 +1,7 @@
 """The options of `learn`."""
 
 from itertools import compress
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -33,6 +33,14 @@ class LearnOptions(ReadOptions):
     """Whether to learn without the samples that cannot be read."""
     options: dict[str, Any] = Field(default_factory=dict)
     """The workload's own options."""
+
+    def for_task(self, exists: bool) -> Self:
+        """Return those of the options that apply to an extension, or else to a new task."""
+        if not exists:
+            return self.model_copy(update={"extend": False})
+        unused = {"parent": None, "transfer": "auto", "tune": 1}
+        depth = 0 if self.depth == 0 else None
+        return self.model_copy(update=unused | {"extend": True, "depth": depth})
 
     def check(self, tasks: set[str]) -> None:
         """Raise if the options conflict with each other, or with the possible parents."""

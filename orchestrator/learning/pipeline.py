@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.context import Context
-from orchestrator.data.naming import about_task
+from orchestrator.data.naming import UNNAMED, about_task
 from orchestrator.data.staging import Staging, staged
 from orchestrator.learning.backends import StartBackend, ray_backend
 from orchestrator.learning.classes import check_enough, extensions_for
@@ -18,6 +18,7 @@ from orchestrator.learning.confirmation import (
     check_recorrection,
     check_replacement,
     decline,
+    listed,
 )
 from orchestrator.learning.options import LearnOptions
 from orchestrator.progress import begin
@@ -28,7 +29,7 @@ from workloads.base import Data, Plan, Survey, Workload
 from workloads.errors import ExpertGateError
 from workloads.fingerprint import fingerprint_files
 from workloads.registry import DEFAULT_WORKLOAD, find_workload
-from workloads.spelling import option
+from workloads.spelling import command, option
 
 if TYPE_CHECKING:
     from orchestrator.learning.learner import Learned, NewTask
@@ -199,9 +200,17 @@ def _survey(
     return replace(
         survey,
         skipped=list(map(staging.original, survey.skipped)),
-        notes=list(map(staging.original, survey.notes)),
+        notes=[*map(staging.original, survey.notes), *_unnamed(survey)],
         fingerprint=survey.fingerprint or fingerprint_files(data),
     )
+
+
+def _unnamed(survey: Survey) -> Iterator[str]:
+    if names := sorted(name for name in survey.classes if name.startswith(UNNAMED)):
+        yield (
+            f"These classes still have the names that `discover` gave them: {listed(names)}. "
+            f"Mend that with {command('classes rename')} or {command('classes drop')}."
+        )
 
 
 def _check_taken_names(

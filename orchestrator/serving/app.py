@@ -7,9 +7,10 @@ from ray import serve
 from ray.serve.config import BackpressureConfig, DeploymentActorConfig
 
 from orchestrator.data.shared_storage import check_shared
+from orchestrator.discovery.inbox import prepare_inbox
 from orchestrator.runtime.nodes import max_cluster
 from orchestrator.runtime.relay import Relay
-from orchestrator.serving.http.auth import api_key
+from orchestrator.serving.http.auth import OperatorKeys, api_key
 from orchestrator.serving.http.limits import AT_ONCE, RETRY_SECONDS
 from orchestrator.serving.http.listener import Address
 from orchestrator.serving.metrics import MetricsActor
@@ -24,15 +25,26 @@ SCALE_UP_SECONDS = 5
 
 def build(settings: ServeSettings) -> serve.Application:
     """Build the application for a Serve config file. The API key comes from the environment."""
-    return application(settings)
+    prepare(settings)
+    return application(settings, OperatorKeys(api_key()))
+
+
+def prepare(settings: ServeSettings) -> Store:
+    """Open the store, check the settings against it, and make the inbox if there is to be one."""
+    (store := Store(settings.store, settings.namespace)).snapshot(settings.at)
+    if settings.inbox:
+        prepare_inbox(settings.inbox, store)
+    return store
 
 
 def application(
-    settings: ServeSettings, address: Address | None = None, relay: Relay | None = None
+    settings: ServeSettings,
+    keys: OperatorKeys,
+    address: Address | None = None,
+    relay: Relay | None = None,
 ) -> serve.Application:
     """Build the application. Given an address, its one replica listens there itself."""
-    (store := Store(settings.store)).snapshot(settings.at)
-    check_shared(store)
+    check_shared(Store(settings.store))
     max_replicas, gpus, per_node = plan_replicas(settings, max_cluster())
     metrics: Any = ray.remote(MetricsActor)
     deployment = serve.deployment(
@@ -59,5 +71,5 @@ def application(
         ],
         logging_config={"enable_access_log": False},
     )
-    bound: serve.Application = deployment.bind(settings, api_key(), per_node, address, relay)
+    bound: serve.Application = deployment.bind(settings, keys, per_node, address, relay)
     return bound

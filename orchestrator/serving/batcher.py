@@ -1,17 +1,17 @@
-"""Decodes uploads, and gathers inputs from concurrent requests into batches for the Predictor."""
+"""Decodes uploads, and gathers inputs from concurrent requests into batches for the Engine."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
+from orchestrator.inference.engine import Engine
 from orchestrator.inference.pending import Query, Results
 from orchestrator.inference.prediction import Prediction
-from orchestrator.inference.predictor import Predictor
 from orchestrator.progress import Recorder
+from orchestrator.serving.fairness import FairPool, FairQueue
 from orchestrator.serving.http.limits import AT_ONCE
 from workloads.base import Data, Workload
 from workloads.batching import BATCH_SIZE
@@ -30,19 +30,17 @@ class Decoder:
 
     def __init__(self, workload: Workload, recorder: Recorder, cores: int) -> None:
         self._workload, self._recorder = workload, recorder
-        self._small = ThreadPoolExecutor(cores, "small-decoder")
-        self._medium = ThreadPoolExecutor(min(cores, MEDIUM_THREADS), "medium-decoder")
-        self._large = ThreadPoolExecutor(1, "large-decoder")
+        self._small = FairPool(cores, "small-decoder")
+        self._medium = FairPool(min(cores, MEDIUM_THREADS), "medium-decoder")
+        self._large = FairPool(1, "large-decoder")
 
-    async def decode(self, content: bytes) -> Any:
+    async def decode(self, content: bytes, caller: Hashable = None) -> Any:
         """Return the result of `Workload.prepare` for one upload."""
-        run = asyncio.get_running_loop().run_in_executor
-        size, prepared = await run(self._small, self._decode_if_small, content)
+        size, prepared = await self._small.run(caller, self._decode_if_small, content)
         if size <= SMALL_BYTES:
             return prepared
-        return await run(
-            self._medium if size <= MEDIUM_BYTES else self._large, self._decode, content
-        )
+        pool = self._medium if size <= MEDIUM_BYTES else self._large
+        return await pool.run(caller, self._decode, content)
 
     def _decode_if_small(self, content: bytes) -> tuple[int, Any]:
         size = self._workload.decoded_size(content)
@@ -60,21 +58,23 @@ class Decoder:
 
 
 class _Request(NamedTuple):
-    predictor: Predictor
     prepared: Any
     query: Query
     result: asyncio.Future[Prediction]
 
 
 class Batcher:
-    """Dynamic batching: the inputs that arrive while one batch runs form the next."""
+    """Dynamic batching: the inputs that arrive while one batch runs form the next.
 
-    def __init__(self, concurrency: int = 1) -> None:
+    One batch serves every namespace and version. If more are waiting than fit, callers take turns.
+    """
+
+    def __init__(self, engine: Engine, concurrency: int = 1) -> None:
         """`concurrency` is the number of batches that run at once."""
-        self._concurrency = concurrency
+        self._engine, self._concurrency = engine, concurrency
         # Uncapped, one large batch holds most callers while the other thread runs tiny ones.
         self._max_batch = BATCH_SIZE // concurrency
-        self._queue: asyncio.Queue[_Request] = asyncio.Queue()
+        self._queue: FairQueue[_Request] = FairQueue()
         self._model_threads = ThreadPoolExecutor(concurrency, "model")
         # For batches that wait for an expert to load. Threads start only as they are needed.
         self._waiting_threads = ThreadPoolExecutor(AT_ONCE["inputs"], "waiting-batch")
@@ -89,29 +89,25 @@ class Batcher:
             for loop in loops:
                 loop.cancel()
 
-    async def predict(self, predictor: Predictor, prepared: Any, query: Query) -> Prediction:
+    async def predict(self, prepared: Any, query: Query, caller: Hashable = None) -> Prediction:
         """Predict one input, as part of the next batch."""
         result = asyncio.Future[Prediction]()
-        self._queue.put_nowait(_Request(predictor, prepared, query, result))
+        self._queue.put(caller, _Request(prepared, query, result))
         return await result
 
     async def _run_batches(self) -> None:
         run = asyncio.get_running_loop().run_in_executor
         while True:
-            requests = [await self._queue.get()]
-            while len(requests) < self._max_batch and not self._queue.empty():
-                requests.append(self._queue.get_nowait())
-            by_version = defaultdict(list)
-            for request in requests:
-                if not request.result.done():  # its caller may have given up
-                    by_version[request.predictor].append(request)
-            for predictor, batch in by_version.items():
-                inputs = [request.prepared for request in batch]
-                rounds = predictor.predict(inputs, [request.query for request in batch])
-                # Later rounds wait for experts to load, so they must not hold up the next batch.
-                if await run(self._model_threads, _deliver, batch, islice(rounds, 1)) < len(batch):
-                    self._waiting_threads.submit(_deliver, batch, rounds)
-                del rounds  # it holds the batch's activations
+            requests = await self._queue.take(self._max_batch)
+            # A caller may have given up.
+            if not (batch := [request for request in requests if not request.result.done()]):
+                continue
+            inputs = [request.prepared for request in batch]
+            rounds = self._engine.predict(inputs, [request.query for request in batch])
+            # Later rounds wait for experts to load, so they must not hold up the next batch.
+            if await run(self._model_threads, _deliver, batch, islice(rounds, 1)) < len(batch):
+                self._waiting_threads.submit(_deliver, batch, rounds)
+            del rounds  # it holds the batch's activations
 
 
 def _deliver(batch: Sequence[_Request], rounds: Iterator[Results]) -> int:

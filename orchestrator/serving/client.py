@@ -6,18 +6,17 @@ from contextlib import suppress
 
 import requests
 
-from orchestrator.serving.http.auth import api_key
+from orchestrator.serving.http.auth import process_key
 from workloads.base import Json
 
 WATCH_SECONDS = 2
 
 
 def session() -> requests.Session:
-    """Make a session that sends the API key, and ignores any proxy."""
+    """Make a session that has the operator's rights, and ignores any proxy."""
     client = requests.Session()
     client.trust_env = False  # a proxy could not reach our loopback, and must not see the key
-    if key := api_key():
-        client.headers["Authorization"] = f"Bearer {key.get_secret_value()}".encode()
+    client.headers["Authorization"] = f"Bearer {process_key().get_secret_value()}"
     return client
 
 

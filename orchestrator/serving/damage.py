@@ -1,10 +1,11 @@
 """Finds the files that are damaged after a replica has begun to serve them."""
 
 import time
+from collections.abc import Iterable
 
 from orchestrator.store.files import DamageError
 from orchestrator.store.locations import FileInfo
-from orchestrator.store.records import Snapshot
+from orchestrator.store.records import DEFAULT_NAMESPACE, Snapshot
 from orchestrator.store.store import Store, file_key
 from workloads.errors import ExpertGateError
 
@@ -21,7 +22,7 @@ class DamageMonitor:
         self._suspects: set[str] = set()
         self._due = 0.0
         self.faults: dict[str, str] = {}
-        """A message for each damaged file that the served version needs, by its key."""
+        """A message for each damaged file that a served version needs, by its key."""
 
     def report(self, error: ExpertGateError) -> None:
         """Record an error from a request, if it is about a damaged file. Thread-safe."""
@@ -29,19 +30,28 @@ class DamageMonitor:
             self._suspects.add(error.key)
             self.faults = {error.key: str(error)} | self.faults
 
-    def check(self, served: Snapshot) -> None:
+    def affects(self, snapshot: Snapshot) -> bool:
+        """Whether a version needs any of the damaged files."""
+        return bool(self.faults) and any(file_key(name) in self.faults for name in snapshot.owners)
+
+    def check(self, served: Iterable[Snapshot]) -> None:
         """Bring `faults` up to date, if a check is due."""
         if (start := time.monotonic()) < self._due:
             return
         listed, faults = self._store.files.walk(), {}
-        for name, task in ({self._store.manifest.weights: None} | served.owners).items():
+        owners = {self._store.manifest.weights: ""}
+        for snapshot in served:
+            namespace = snapshot.version.namespace
+            where = "" if namespace == DEFAULT_NAMESPACE else f" of the namespace {namespace!r}"
+            owners |= {name: f"Task {task!r}{where}: " for name, task in snapshot.owners.items()}
+        for name, owner in owners.items():
             if self._is_suspect(key := file_key(name), listed.get(key)):
                 try:
                     self._store.get(name)
                     self._suspects.discard(key)
                 except ExpertGateError as error:
                     self._suspects.add(key)
-                    faults[key] = f"Task {task!r}: {error}" if task else str(error)
+                    faults[key] = f"{owner}{error}"
         self._listed, self.faults = listed, faults
         self._due = start + IDLE_PER_CHECK * (time.monotonic() - start)
 

@@ -16,8 +16,8 @@ from prometheus_client import (
 )
 
 from orchestrator.progress import Recorder
+from orchestrator.serving.unknown_rates import RECENT_INPUTS, UnknownRates
 
-RECENT_INPUTS = 1000
 REPLICA_TIMEOUT_SECONDS = 15
 """A replica that has not reported for this long is dropped from the gauges."""
 
@@ -28,7 +28,8 @@ CUMULATIVE: dict[str, tuple[Any, str, list[str]]] = {
     "requests": (Counter, "HTTP requests, except health checks.", ["route", "status"]),
     "request_seconds": (_Seconds, "From a request's arrival at a replica to its reply.", ["route"]),
     "inputs": (Counter, "Inputs that were known, unknown or unreadable.", ["outcome"]),
-    "routes": (Counter, "Inputs that each task's expert answered.", ["task"]),
+    "routes": (Counter, "Inputs that each of the default namespace's experts answered.", ["task"]),
+    "inbox_inputs": (Counter, "Inputs that were offered to the inbox.", ["outcome"]),
     "batch_size": (_Sizes, "Inputs in a pass through the backbone.", []),
     "stage_seconds": (Counter, "Time in decode, backbone, gates and experts.", ["stage"]),
     "expert_cache_hits": (Counter, "Experts that a batch found in memory.", []),
@@ -80,31 +81,42 @@ class MetricsActor:
             name: Gauge(name, text, ["replica"], **ours) for name, text in GAUGES.items()
         }
         self._states: TTLCache[str, Mapping[str, int]] = TTLCache(10_000, REPLICA_TIMEOUT_SECONDS)
-        self._version: int | None = None
+        self._versions: dict[str, int] | None = None
+        self._rates = UnknownRates()
         self._unknown: deque[bool] = deque(maxlen=RECENT_INPUTS)
         text = f"The share of the last {RECENT_INPUTS} readable inputs that were unknown."
         Gauge("unknown_ratio", text, **ours).set_function(
             lambda: sum(self._unknown) / max(1, len(self._unknown))
         )
 
-    def update(self, replica: str, state: Mapping[str, int], events: Iterable[Event]) -> None:
-        """Take a replica's gauges, and its events since it last reported."""
-        self._states[replica] = state
-        self._version = max(self._version or 0, state["version"])
+    def update(
+        self,
+        replica: str,
+        state: Mapping[str, int],
+        versions: Mapping[str, int],
+        events: Iterable[Event],
+    ) -> None:
+        """Take a replica's gauges and versions, and its events since it last reported."""
+        self._states[replica], self._versions = state, dict(versions)
         for name, amount, labels in events:
+            if name == "inputs":
+                self._rates.add(**labels)
+                labels = {"outcome": labels["outcome"]}
+                if labels["outcome"] != "unreadable":
+                    self._unknown.append(labels["outcome"] == "unknown")
             metric = self._totals[name].labels(**labels) if labels else self._totals[name]
             (metric.inc if isinstance(metric, Counter) else metric.observe)(amount)
-            if name == "inputs" and labels["outcome"] != "unreadable":
-                self._unknown.append(labels["outcome"] == "unknown")
 
-    def version(self) -> int | None:
-        """Return the latest version that any replica has served."""
-        return self._version
+    def versions(self) -> dict[str, int] | None:
+        """Return each namespace's version, in the replica that reported last."""
+        return self._versions
 
-    def render(self) -> bytes:
-        """Return all metrics in Prometheus's text format."""
+    def render(self, namespace: str | None = None) -> bytes:
+        """Return one namespace's metrics, or all, in Prometheus's text format."""
+        if namespace is not None:
+            return self._rates.render(namespace)
         for name, gauge in self._gauges.items():
             gauge.clear()
             for replica, state in self._states.items():
                 gauge.labels(replica).set(state[name])
-        return generate_latest(self._registry)
+        return generate_latest(self._registry) + self._rates.render()

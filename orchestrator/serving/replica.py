@@ -4,27 +4,31 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from itertools import cycle
 from typing import Any
 
 import ray
 import torch
 from fastapi import FastAPI
-from pydantic import SecretStr
 from ray import serve
 
+from orchestrator.discovery.inbox import Inbox
 from orchestrator.gating.actors import GatePool
+from orchestrator.inference.engine import Engine
 from orchestrator.inference.experts import ExpertCache
 from orchestrator.runtime import internals
 from orchestrator.runtime.addresses import is_loopback
 from orchestrator.runtime.relay import Relay
 from orchestrator.serving.batcher import Batcher, Decoder
 from orchestrator.serving.http.app import build_api
-from orchestrator.serving.http.auth import check_exposure
+from orchestrator.serving.http.auth import Access, OperatorKeys
 from orchestrator.serving.http.listener import Address
+from orchestrator.serving.inbox_writer import InboxWriter
 from orchestrator.serving.metrics import MetricsBuffer
 from orchestrator.serving.service import Service
 from orchestrator.serving.settings import ServeSettings
 from orchestrator.serving.watcher import VersionWatcher
+from orchestrator.store.keys import KeyRing
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
 from workloads.errors import ExpertGateError
@@ -36,8 +40,9 @@ METRICS_TIMEOUT_SECONDS = 10
 CONCURRENT_BATCHES = 2
 REBALANCE_SECONDS = 10
 POLL_SECONDS = 1
-RETRY_SECONDS = 5
-"""The pause between tries at a version that cannot be served. Each try reads its new files."""
+EXPIRE_SECONDS = 300
+POLLS_PER_RETRY = 5
+"""How often a version that cannot be served is tried again. Each try reads its new files."""
 
 
 class Replica:
@@ -46,7 +51,7 @@ class Replica:
     def __init__(
         self,
         settings: ServeSettings,
-        key: SecretStr | None,
+        keys: OperatorKeys,
         per_node: int,
         address: Address | None,
         relay: Relay | None,
@@ -54,9 +59,10 @@ class Replica:
         """`per_node` replicas share a node's cores. Given an `address`, it listens there itself."""
         if relay:
             relay.forward_logs()
+        store, self._address = Store(settings.store), address
+        access = Access(keys, KeyRing(store.files), settings.namespace)
         # Checked here as well as by the command, since a config file can name any host.
-        check_exposure(address[0] if address else internals.serve_http_host(), key)
-        self._key, self._address = key, address
+        access.check_exposure(address[0] if address else internals.serve_http_host())
         if is_loopback(node := ray.util.get_node_ip_address()):
             internals.bind_replica_port_to(node)
         cores = max(1, internals.local_cpus() // per_node)
@@ -65,49 +71,52 @@ class Replica:
         concurrency = 1 if torch.cuda.is_available() else min(cores, CONCURRENT_BATCHES)
         torch.set_num_threads(cores // concurrency)
 
-        store, self._metrics = Store(settings.store), MetricsBuffer()
-        workload = load_workload(store)
-        self._gates = GatePool(store.root, settings.gate_actors, serving=True)
-        self._experts = ExpertCache(store, workload, settings.cache_mb << 20, self._metrics)
-        # A replica that joins starts where the others are, as the latest version may be damaged.
-        first = settings.at if settings.at is not None else _call_metrics_actor("version")
-        snapshot = store.served() if first is None else store.snapshot(first)
-        self._watcher = watcher = VersionWatcher(snapshot, self._gates, self._experts)
-        decoder, batcher = Decoder(workload, self._metrics, cores), Batcher(concurrency)
-        self._service = Service(watcher, decoder, batcher, self._metrics, settings.timeout)
+        workload, metrics = load_workload(store), MetricsBuffer()
+        gates = GatePool(store.root, settings.gate_actors, serving=True)
+        experts = ExpertCache(store, workload, settings.cache_mb << 20, metrics)
+        held = {} if settings.at is None else {settings.namespace: settings.at}
+        watcher = VersionWatcher(gates, experts, held, _call_metrics_actor("versions"))
+        watcher.refresh()
+        decoder = Decoder(workload, metrics, cores)
+        batcher = Batcher(Engine(gates, experts), concurrency)
+        inbox = None
+        if settings.inbox:
+            place = Inbox.open(settings.inbox, settings.namespace)
+            inbox = InboxWriter(place, settings, workload, metrics)
+            _repeat(inbox.enforce_bounds, EXPIRE_SECONDS)
+        self._service = Service(access, watcher, decoder, batcher, metrics, settings.timeout, inbox)
+        self._experts, self._metrics = experts, metrics
 
         self._name = serve.get_replica_context().replica_id.unique_id
         self._reporting = threading.Lock()
-        if settings.at is None:
-            watcher.refresh()
-            _repeat(self._follow_store)
+        polls = cycle(range(POLLS_PER_RETRY))
+        _repeat(lambda: watcher.refresh(retry=next(polls) == 0))
+        _repeat(access.keys.refresh)
         _repeat(self._report_metrics)
-        _repeat(lambda: watcher.damage.check(watcher.predictor.snapshot))
+        _repeat(lambda: watcher.damage.check(watcher.snapshots.values()))
         _repeat(
-            lambda: self._gates.rebalance(watcher.predictor.snapshot.version), REBALANCE_SECONDS
+            lambda: gates.rebalance(each.version for each in watcher.snapshots.values()),
+            REBALANCE_SECONDS,
         )
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_api(self._service, self._key, self._scrape, self._address)
-
-    def _follow_store(self) -> None:
-        self._watcher.refresh()
-        if self._watcher.problem:
-            time.sleep(RETRY_SECONDS)
+        return build_api(self._service, self._scrape, self._address)
 
     def _report_metrics(self) -> None:
+        watcher = self._service.watcher
+        versions = {name: each.version.number for name, each in watcher.snapshots.items()}
         gauges = {
-            "version": self._watcher.version,
-            "stale": self._watcher.problem is not None,
-            "damaged_files": len(self._watcher.damage.faults),
+            "version": versions.get(self._service.access.namespace, 0),
+            "stale": bool(watcher.problems),
+            "damaged_files": len(watcher.damage.faults),
             "expert_cache_bytes": self._experts.size_bytes,
         }
         with self._reporting:
-            _call_metrics_actor("update", self._name, gauges, self._metrics.drain())
+            _call_metrics_actor("update", self._name, gauges, versions, self._metrics.drain())
 
-    def _scrape(self) -> bytes:
+    def _scrape(self, namespace: str | None) -> bytes:
         self._report_metrics()
-        text: bytes = _call_metrics_actor("render")
+        text: bytes = _call_metrics_actor("render", namespace)
         return text
 
 

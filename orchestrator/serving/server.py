@@ -14,10 +14,11 @@ from orchestrator.gating.actors import NAMESPACE
 from orchestrator.runtime.addresses import family
 from orchestrator.runtime.nodes import max_cluster
 from orchestrator.runtime.relay import Relay
-from orchestrator.serving.app import application
-from orchestrator.serving.http.auth import api_key, check_exposure
+from orchestrator.serving.app import application, prepare
+from orchestrator.serving.http.auth import Access, OperatorKeys, api_key, process_key
 from orchestrator.serving.settings import ServeSettings
 from orchestrator.serving.sizing import plan_replicas
+from orchestrator.store.keys import KeyRing
 from workloads.errors import ExpertGateError, first_line
 from workloads.spelling import option
 
@@ -26,14 +27,19 @@ log = logging.getLogger(__name__)
 GRACE_SECONDS = 5
 
 
+def check_settings(settings: ServeSettings, host: str) -> None:
+    """Refuse what cannot be served, or not safely on this host, before Ray is started."""
+    keys = KeyRing(prepare(settings).files)
+    Access(OperatorKeys(api_key()), keys, settings.namespace).check_exposure(host)
+
+
 @contextmanager
 def claimed_port(host: str, port: int) -> Iterator[int]:
-    """Check that it is safe and possible to listen here. Port 0 picks a free one.
+    """Check that it is possible to listen here. Port 0 picks a free one.
 
     The port stays bound, so that neither another `serve` nor one of Ray's many sockets is given it.
     Only Serve, which asks for SO_REUSEPORT, can share it.
     """
-    check_exposure(host, api_key())
     with ExitStack() as stack:
         try:
             holder = stack.enter_context(socket.socket(family(host)))
@@ -88,7 +94,8 @@ def running(settings: ServeSettings, host: str, port: int) -> Iterator[str]:
     """Deploy the application for a block, and provide its URL once it answers."""
     alone = len(nodes := max_cluster()) == 1 and plan_replicas(settings, nodes).max_replicas == 1
     relay = Relay() if log.isEnabledFor(logging.INFO) else None
-    ensemble = application(settings, (host, port) if alone else None, relay)
+    keys = OperatorKeys(api_key(), process_key())
+    ensemble = application(settings, keys, (host, port) if alone else None, relay)
     # Replicas time their own requests. This is for those that no replica takes.
     http = {"host": host, "port": port, "request_timeout_s": settings.timeout + GRACE_SECONDS}
     try:

@@ -1,97 +1,143 @@
 """Turns a request's uploads into records, whatever its wire format."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from fastapi import HTTPException, Request
 
 from orchestrator.inference.options import PredictOptions
 from orchestrator.inference.pending import Query
-from orchestrator.inference.predictor import Predictor, error_record, query_of
+from orchestrator.inference.predictor import Predictor, error_record
 from orchestrator.progress import Recorder
 from orchestrator.schemas import PredictionRecord
 from orchestrator.serving.batcher import Batcher, Decoder
-from orchestrator.serving.http.limits import Capacity, check_inputs, metered
+from orchestrator.serving.http.auth import Access, Caller
+from orchestrator.serving.http.limits import Capacity, Reserve, check_inputs, metered
+from orchestrator.serving.inbox_writer import Candidate, InboxWriter, reason_to_keep
 from orchestrator.serving.watcher import VersionWatcher
+from orchestrator.store.records import DEFAULT_NAMESPACE
 from workloads.errors import ExpertGateError
+
+
+class Upload(NamedTuple):
+    """One input, as it was sent."""
+
+    name: str
+    content: bytes
 
 
 class ParsedRequest(NamedTuple):
     """A request, once its wire format has been read."""
 
-    uploads: Sequence[tuple[str, bytes]]
-    """Each upload's name and content."""
+    uploads: Sequence[Upload]
     options: PredictOptions
+
+
+class Call(NamedTuple):
+    """A request that has been authenticated, with the version that answers it."""
+
+    request: Request
+    caller: Caller
+    predictor: Predictor
 
 
 @dataclass(frozen=True)
 class Service:
     """What the HTTP routes of one replica call."""
 
+    access: Access
     watcher: VersionWatcher
     decoder: Decoder
     batcher: Batcher
     recorder: Recorder
     timeout: float
+    inbox: InboxWriter | None = None
     capacity: Capacity = field(default_factory=Capacity)
 
-    async def answer(
-        self,
-        request: Request,
-        parse: Callable[[Request], Awaitable[ParsedRequest]],
-        predictor: Predictor,
-    ) -> list[PredictionRecord]:
-        """Return a record for each upload that `parse` finds, within the limits and the timeout.
+    def namespaces(self) -> set[str]:
+        """Return the names that a request may give."""
+        return {
+            self.access.namespace,
+            *self.access.keys.namespaces,
+            *self.watcher.store.log.namespaces,
+        }
 
-        If no upload is answered and the server is at fault for any, that error is raised instead.
-        """
+    def authenticate(self, request: Request) -> Call:
+        """Identify the caller and its namespace's version, or raise the refusal."""
+        caller = self.access.caller(request)
+        is_served = caller.key_id or caller.namespace in self.watcher.snapshots
+        if not is_served and caller.namespace not in self.namespaces():
+            raise HTTPException(
+                404, f"There is no namespace {caller.namespace!r}. GET /namespaces lists them."
+            )
+        return Call(request, caller, self.watcher.predictor(caller.namespace))
+
+    @asynccontextmanager
+    async def admitted(self, call: Call) -> AsyncIterator[tuple[Request, Reserve]]:
+        """Hold a block to the limits and the timeout. Read the body from its request."""
         try:
-            with self.capacity.reservation() as reserve:
-                reserve("requests", 1)
+            with self.capacity.reservation(call.caller) as reserve:
                 async with asyncio.timeout(self.timeout):
-                    uploads, options = await parse(metered(request, reserve))
-                    check_inputs(len(uploads))
-                    reserve("inputs", len(uploads))
-                    query = _checked(predictor, options)
-                    results = await asyncio.gather(
-                        *(self._record(predictor, body, query, options) for _, body in uploads)
-                    )
+                    yield metered(call.request, reserve), reserve
         except TimeoutError:
             raise HTTPException(
                 504, f"The request took more than {self.timeout:g} s. Send less, or try again."
             ) from None
+
+    async def answer(
+        self, call: Call, parse: Callable[[Request], Awaitable[ParsedRequest]]
+    ) -> list[PredictionRecord]:
+        """Return a record for each upload that `parse` finds.
+
+        If no upload is answered and the server is at fault for any, that error is raised instead.
+        """
+        async with self.admitted(call) as (request, reserve):
+            uploads, options = await parse(request)
+            check_inputs(len(uploads))
+            reserve("inputs", len(uploads))
+            query = _checked(call.predictor, options)
+            results = await asyncio.gather(
+                *(self._record(call, upload, query, options) for upload in uploads)
+            )
         faults = [result for result in results if isinstance(result, Exception)]
         records = [error_record(each) if isinstance(each, Exception) else each for each in results]
         if faults and all("error" in record for record in records):
             raise faults[0]
-        version = predictor.snapshot.version.number
+        version = call.predictor.snapshot.version.number
         return [
-            {"input": name, **record, "version": version}
-            for (name, _), record in zip(uploads, records, strict=True)
+            {"input": upload.name, **record, "version": version}
+            for upload, record in zip(uploads, records, strict=True)
         ]
 
     async def _record(
-        self, predictor: Predictor, content: bytes, query: Query, options: PredictOptions
+        self, call: Call, upload: Upload, query: Query, options: PredictOptions
     ) -> PredictionRecord | ExpertGateError:
         """Return an error if the server is at fault, and a record with one if the upload is."""
+        _, caller, predictor = call
+        count = partial(self.recorder.record, "inputs", namespace=caller.namespace)
         try:
-            prepared = await self.decoder.decode(content)
+            prepared = await self.decoder.decode(upload.content, caller)
         except ExpertGateError as error:
-            self.recorder.record("inputs", outcome="unreadable")
+            count(outcome="unreadable")
             return error_record(error)
-        prediction = None
+        made = None
         if predictor.snapshot.tasks:
             try:
-                prediction = await self.batcher.predict(predictor, prepared, query)
+                made = await self.batcher.predict(prepared, query, caller)
             except ExpertGateError as error:
                 self.watcher.damage.report(error)
                 return error
-        # The metric counts unknown inputs by the gates' own thresholds, whatever callers ask.
-        known = prediction is not None and prediction.known
-        self.recorder.record("inputs", outcome="known" if known else "unknown")
-        if task := (record := predictor.to_record(prediction, options)).get("task"):
+        # Metrics and the inbox go by the gates' own thresholds, whatever callers ask.
+        outcome = "known" if made and made.known else "unknown"
+        count(outcome=outcome, nearest=made.selection.task if made else "")
+        if self.inbox and (reason := reason_to_keep(made)):
+            self.inbox.offer(caller.namespace, Candidate.of(*upload, reason, prepared, made))
+        record = predictor.to_record(made, options)
+        if caller.namespace == DEFAULT_NAMESPACE and (task := record.get("task")):
             self.recorder.record("routes", task=task)
         return record
 
@@ -104,4 +150,4 @@ def _checked(predictor: Predictor, options: PredictOptions) -> Query:
                 f"The ensemble has no task named {task!r}. GET /tasks lists those that it has.",
                 "task_not_found",
             )
-    return query_of(options)
+    return predictor.query(options)

@@ -4,37 +4,44 @@ from orchestrator.store.files import DamageError, prefetch
 from orchestrator.store.store import Store
 from workloads.base import Json
 
+UNOWNED: Json = {"namespace": None, "task": None, "family": None, "current": True}
+
 
 def check(store: Store) -> Json:
-    """Verify the log and every file that `gc` has not deleted. Returns the JSON of `check`."""
+    """Verify the log, and every namespace's files that `gc` has left. Returns `check`'s JSON."""
     faults: list[Json] = []
     try:
-        store.snapshot()
+        store.log.catch_up()
     except DamageError as damage:
-        found = {"file": damage.key, "fault": damage.fault}
-        faults.append(found | {"task": None, "family": None, "current": True})
-    latest = store.snapshot(len(store.log.changes))
-    current = {store.manifest.weights, *latest.owners}
-    owners = {store.manifest.weights: None} | {
-        name: task
-        for change in store.log.changes
-        for name, task in change.owners.items()
-        if name not in store.log.deleted
-    }
-
-    families = {each.file: each.number for change in store.log.changes for each in change.families}
+        faults.append({"file": damage.key, "fault": damage.fault} | UNOWNED)
+    owners = {store.manifest.weights: UNOWNED}
+    for namespace in store.log.namespaces:
+        owners |= _owners(store.in_namespace(namespace))
 
     def inspect(name: str) -> Json | None:
         try:
             store.get(name)
         except DamageError as damage:
-            found = {"file": damage.key, "fault": damage.fault}
-            return found | {
-                "task": owners[name],
-                "family": families.get(name),
-                "current": name in current,
-            }
+            return {"file": damage.key, "fault": damage.fault} | owners[name]
         return None
 
     faults += filter(None, prefetch(inspect, owners))
-    return {"version": latest.version.number, "files": len(owners), "faults": faults}
+    return {"version": len(store.timeline.changes), "files": len(owners), "faults": faults}
+
+
+def _owners(store: Store) -> dict[str, Json]:
+    """Say what needs each of a namespace's files."""
+    changes = store.timeline.changes
+    current = store.snapshot(len(changes)).owners
+    families = {each.file: each.number for change in changes for each in change.families}
+    return {
+        name: {
+            "namespace": store.namespace,
+            "task": task,
+            "family": families.get(name),
+            "current": name in current,
+        }
+        for change in changes
+        for name, task in change.owners.items()
+        if name not in store.log.deleted
+    }

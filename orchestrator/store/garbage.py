@@ -5,11 +5,11 @@ an earlier one changes the plan, so safety depends on neither a lock nor a clock
 """
 
 import re
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Collection, Sequence, Set
 from datetime import UTC, datetime, timedelta
 
 from orchestrator.store.check import check
-from orchestrator.store.records import FILE_NAME, Change, Snapshot
+from orchestrator.store.records import FILE_NAME, Change
 from orchestrator.store.store import Store, file_key
 from workloads.base import Json
 from workloads.errors import ExpertGateError
@@ -18,54 +18,90 @@ from workloads.spelling import command
 IN_PROGRESS = timedelta(days=1)
 """A file that no entry names may be a running command's, until it is this old."""
 STORED = re.compile(rf"files/({FILE_NAME})\.safetensors")
-UNFINISHED = re.compile(r"(files|log)/\.[0-9a-f]{32}\.draft|checkpoints/[0-9a-f]{64}\.pt(#\d+)?")
+UNFINISHED = re.compile(
+    r"(files|log|keys)/\.[0-9a-f]{32}\.draft|checkpoints/[0-9a-f]{64}\.pt(#\d+)?"
+)
 
 
-def collect(store: Store, keep: int, confirm: Callable[[Json], bool]) -> Json:
+def collect(
+    store: Store, keep: int, confirm: Callable[[Json], bool], everywhere: bool = True
+) -> Json:
     """Delete what the last `keep` versions and a pinned one do not need, if `confirm` agrees.
 
-    If the store changes meanwhile, `confirm` is called again with the new plan.
+    It collects in every namespace, or in the store's own alone. If the store changes meanwhile,
+    `confirm` is called again with the new plan.
     """
     if keep < 1:
         raise ExpertGateError(f"keep is {keep}. Give 1 or more.", "invalid_option")
     while True:
-        latest = store.snapshot()
-        plan = _plan(store, latest, keep)
+        store.log.catch_up()
+        head = store.log.head
+        plan, entries = _plan(
+            store, keep, store.log.namespaces if everywhere else [store.namespace]
+        )
         if not plan["files"]:
             return plan | {"deleted": False}
         _check_sound(store)
         if not confirm(plan):
             return plan | {"deleted": False}
-        names = [found[1] for key in plan["files"] if (found := STORED.fullmatch(key))]
-        entry = Change(action="gc", delete=names, lose=plan["versions"])
-        if not names or store.log.append(latest.version, entry):
+        for entry in entries:
+            if not (appended := store.log.append(head, entry)):
+                break
+            head = appended
+        else:
             for key in plan["files"]:
                 store.files.delete(key)
             return plan | {"deleted": True}
 
 
-def _plan(store: Store, latest: Snapshot, keep: int) -> Json:
-    log, last = store.log, latest.version.number
-    changes = log.changes[:last]
-    needed = {store.manifest.weights}
-    pinned = [] if log.pinned is None else [log.pinned]
-    for number in [*sorted({*range(last + 1)} - log.lost)[-keep:], *pinned]:
-        needed.update(store.snapshot(number).owners)
-    garbage = {name for change in changes for name in change.owners} - needed - log.deleted
-    tasks = {task.name for change in changes for task in change.add if task.files & garbage}
+def _plan(store: Store, keep: int, namespaces: Collection[str]) -> tuple[Json, list[Change]]:
+    """Return what users are shown, and a log entry for each namespace that loses files."""
+    log, needed = store.log, {store.manifest.weights}
+    named = {
+        namespace: {name for change in log.timeline(namespace).changes for name in change.owners}
+        for namespace in {store.namespace, *log.namespaces}
+    }
+    for namespace, files in named.items():
+        needed |= _kept(store.in_namespace(namespace), keep) if namespace in namespaces else files
+    garbage = {namespace: files - needed - log.deleted for namespace, files in named.items()}
 
     present, long_ago = store.files.walk(), datetime.now(UTC) - IN_PROGRESS
     ours = {key for key in present if STORED.fullmatch(key) or UNFINISHED.fullmatch(key)}
     unneeded = ours - set(map(file_key, needed))
-    abandoned = {key for key in unneeded if present[key].written < long_ago}
-    keys = abandoned | set(map(file_key, garbage)) | ours & set(map(file_key, log.deleted))
-    return {
+    logged = set(map(file_key, log.deleted.union(*garbage.values())))
+    abandoned = {key for key in unneeded - logged if present[key].written < long_ago}
+    keys = abandoned | logged & ours | set(map(file_key, set().union(*garbage.values())))
+    garbage[store.namespace] |= {found[1] for found in map(STORED.fullmatch, abandoned) if found}
+
+    losses = {name: _losses(store.in_namespace(name), garbage[name]) for name in sorted(garbage)}
+    entries = [
+        Change(namespace=name, action="gc", delete=sorted(garbage[name]), lose=lost["versions"])
+        for name, lost in losses.items()
+        if garbage[name]
+    ]
+    plan = {
         "files": sorted(keys),
         "bytes": sum(present[key].size for key in keys & ours),
-        "tasks": sorted(tasks),
-        "versions": [number for number in _needing(changes, garbage) if number not in log.lost],
+        **losses.pop(store.namespace),
+        "namespaces": {name: lost for name, lost in losses.items() if garbage[name]},
         "spared": len(unneeded - keys),
     }
+    return plan, entries
+
+
+def _kept(store: Store, keep: int) -> set[str]:
+    """The files of a namespace's last versions, and of its pinned one."""
+    timeline = store.timeline
+    left = [version.number for version in timeline.versions if version.number not in timeline.lost]
+    numbers = [*left[-keep:], timeline.served.number]
+    return {name for number in numbers for name in store.snapshot(number).owners}
+
+
+def _losses(store: Store, garbage: Set[str]) -> Json:
+    changes, lost = store.timeline.changes, store.timeline.lost
+    tasks = {task.name for change in changes for task in change.add if task.files & garbage}
+    versions = [number for number in _needing(changes, garbage) if number not in lost]
+    return {"tasks": sorted(tasks), "versions": versions}
 
 
 def _needing(changes: Sequence[Change], files: Set[str]) -> list[int]:

@@ -3,10 +3,13 @@
 import hashlib
 import json
 import re
+import threading
 from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from orchestrator.store.files import DamageError, Files, prefetch
-from orchestrator.store.records import FORMAT, Change, Manifest, Version
+from orchestrator.store.records import DEFAULT_NAMESPACE, FORMAT, Change, Manifest, Version
 from workloads.errors import ExpertGateError
 from workloads.spelling import command, option
 
@@ -14,8 +17,42 @@ OPENING = '{{\n  "checksum": "{}",'
 OPENING_BYTES = len(OPENING.format(64 * "0"))
 
 
+class Head(NamedTuple):
+    """The end of the log."""
+
+    entries: int
+    checksum: str
+
+
+@dataclass
+class Timeline:
+    """One namespace's part of the log."""
+
+    versions: list[Version]
+    changes: list[Change] = field(default_factory=list)
+    """The change at index N made version N + 1."""
+    lost: set[int] = field(default_factory=set)
+    pinned: int | None = None
+    """The version at which servers are held. A rollback does not change it."""
+
+    @property
+    def served(self) -> Version:
+        """The version that servers should answer from: the pinned one, or the latest."""
+        return self.versions[-1 if self.pinned is None else self.pinned]
+
+    def add(self, change: Change, checksum: str) -> None:
+        """Record the change that makes the next version."""
+        if max(change.base or 0, change.pin or 0) >= len(self.versions):
+            raise ValueError("it rests on itself")
+        self.changes.append(change)
+        self.versions.append(Version(len(self.versions), checksum, change.namespace))
+        self.lost.update(change.lose)
+        if change.action in ("pin", "unpin"):
+            self.pinned = change.pin
+
+
 class Log:
-    """The entries that have been read so far. It is not thread-safe."""
+    """The entries of all namespaces that have been read so far. It is thread-safe."""
 
     def __init__(self, files: Files) -> None:
         self._files = files
@@ -26,42 +63,48 @@ class Log:
                 "store_not_found",
             )
         self._listed = listed
-        self.versions: list[Version] = []
-        self.changes: list[Change] = []
-        """The change at index N made version N + 1."""
+        self._lock = threading.Lock()
+        self.head = Head(0, "")
         self.deleted: set[str] = set()
-        self.lost: set[int] = set()
-        self.pinned: int | None = None
-        """The version at which servers are held. A rollback does not change it."""
         self._parse_entry(self._read(_key(0)))
+        self._origin = self.head.checksum
+        self._timelines: dict[str, Timeline] = {}
+
+    @property
+    def namespaces(self) -> list[str]:
+        """The default namespace, and every other that has had a change."""
+        return list(dict.fromkeys([DEFAULT_NAMESPACE, *self._timelines]))
+
+    def timeline(self, namespace: str) -> Timeline:
+        """Return a namespace's versions. Every namespace has a version 0, of no tasks."""
+        return self._timelines.get(namespace) or Timeline([Version(0, self._origin, namespace)])
 
     @staticmethod
     def begin(files: Files, manifest: Manifest) -> bool:
         """Write entry 0. Returns False if another writer has done so first."""
-        return _write(files, 0, "", manifest)
+        return bool(_write(files, Head(0, ""), manifest))
 
-    def append(self, after: Version, change: Change) -> bool:
-        """Write the entry that follows a version. Returns False if another writer has done so
-        first.
-        """
-        return _write(self._files, after.number + 1, after.checksum, change)
+    def append(self, after: Head, change: Change) -> Head | None:
+        """Write the next entry and return the new head, or None if another writer was first."""
+        return _write(self._files, after, change)
 
-    def catch_up(self, wanted: int | None = None) -> None:
-        """Read new entries, up to the version `wanted` or else to the end.
+    def catch_up(self, namespace: str = DEFAULT_NAMESPACE, wanted: int | None = None) -> None:
+        """Read new entries, until the namespace has the version `wanted` or else to the end.
 
         The log is listed only on opening. After that, trying to read the next entry tells if there
         is one.
         """
-        last = min(wanted, self._listed) if wanted is not None and wanted >= 0 else self._listed
-        for entry in prefetch(self._read, map(_key, range(len(self.versions), last + 1))):
-            self._parse_entry(entry)
-        with suppress(FileNotFoundError):
-            while len(self.changes) != wanted:
-                self._parse_entry(self._files.read(_key(len(self.versions))))
+        with self._lock, suppress(FileNotFoundError):
+            listed = prefetch(self._read, map(_key, range(self.head.entries, self._listed + 1)))
+            while wanted is None or not 0 <= wanted < len(self.timeline(namespace).versions):
+                is_listed = self.head.entries <= self._listed
+                self._parse_entry(
+                    next(listed) if is_listed else self._files.read(_key(self.head.entries))
+                )
 
     def _parse_entry(self, entry: bytes) -> None:
-        number = len(self.versions)
-        checksum = _checksum(self.versions[-1].checksum if number else "", entry[OPENING_BYTES:])
+        number, previous = self.head
+        checksum = _checksum(previous, entry[OPENING_BYTES:])
         try:
             fields = json.loads(entry)
             is_intact = fields.pop("checksum", None) == checksum
@@ -70,21 +113,17 @@ class Log:
             if not is_intact:
                 raise ValueError("the checksum differs")
             if number:
-                self._add_change(Change.model_validate(fields))
+                self._add_change(Change.model_validate(fields), checksum)
             else:
                 self.manifest = Manifest.model_validate(fields)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise DamageError(self._files.root, _key(number), "is damaged") from None
-        self.versions.append(Version(number, checksum))
+        self.head = Head(number + 1, checksum)
 
-    def _add_change(self, change: Change) -> None:
-        if change.base is not None and change.base >= len(self.versions):
-            raise ValueError("it rests on itself")
-        self.changes.append(change)
+    def _add_change(self, change: Change, checksum: str) -> None:
+        (timeline := self.timeline(change.namespace)).add(change, checksum)
+        self._timelines[change.namespace] = timeline
         self.deleted.update(change.delete)
-        self.lost.update(change.lose)
-        if change.action in ("pin", "unpin"):
-            self.pinned = change.pin
 
     def _check_format(self, found: int) -> None:
         if found > FORMAT:
@@ -107,14 +146,15 @@ def last_entry(files: Files) -> int | None:
     return max((int(name[:8]) for name in names), default=None)
 
 
-def _write(files: Files, number: int, previous: str, record: Manifest | Change) -> bool:
+def _write(files: Files, after: Head, record: Manifest | Change) -> Head | None:
     rest = record.model_dump_json(indent=2).encode().removeprefix(b"{")
-    if not files.create(_key(number), OPENING.format(_checksum(previous, rest)).encode() + rest):
-        return False
+    checksum = _checksum(after.checksum, rest)
+    if not files.create(_key(after.entries), OPENING.format(checksum).encode() + rest):
+        return None
     # Without this mark, a store that lost its last entry would pass for the version before.
     with suppress(ExpertGateError):  # the change has been made either way
-        files.create(_key(number, "done"), b"")
-    return True
+        files.create(_key(after.entries, "done"), b"")
+    return Head(after.entries + 1, checksum)
 
 
 def _checksum(previous: str, rest: bytes) -> str:

@@ -1,5 +1,6 @@
 """The contents of the log's entries. docs/store.md describes the format."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -19,6 +20,20 @@ FORMAT = 2
 FILE_NAME = "[0-9a-f]{64}-[0-9a-f]{16}"
 File = Annotated[str, Field(pattern=f"^{FILE_NAME}$")]
 """A file's name: the SHA-256 of its content, and a random part so that no name is ever reused."""
+
+DEFAULT_NAMESPACE = "default"
+NAMESPACE_NAME = "[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
+
+
+def check_namespace(name: str) -> str:
+    """Return the name, or raise unless it is fit for a file's name, a URL and a metric's label."""
+    if not (isinstance(name, str) and re.fullmatch(NAMESPACE_NAME, name)):
+        raise ExpertGateError(
+            f"{name!a:.80} cannot name a namespace. Use up to 63 ASCII letters, digits, hyphens, "
+            "underscores and dots, starting with a letter or a digit.",
+            "invalid_option",
+        )
+    return name
 
 
 class Manifest(Settings):
@@ -102,6 +117,8 @@ class Change(Settings):
 
     format: int = FORMAT
     time: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
+    namespace: str = Field(DEFAULT_NAMESPACE, pattern=f"^{NAMESPACE_NAME}$")
+    """The one namespace that it changes. Every version number in it is that namespace's."""
     action: Action
     summary: str = ""
     """What an extension, a rename or a drop changed, in words."""
@@ -140,16 +157,24 @@ class Change(Settings):
 
 @dataclass(frozen=True)
 class Version:
-    """Identifies one state of one store."""
+    """Identifies one state of one namespace of one store."""
 
     number: int
+    """The namespace's own count of its changes, which says nothing of any other's."""
     checksum: str
     """Of the log up to here, so that equal checksums mean equal contents."""
+    namespace: str = DEFAULT_NAMESPACE
+
+    @property
+    def owner(self) -> str:
+        """The subject of a message about it."""
+        is_default = self.namespace == DEFAULT_NAMESPACE
+        return "The store" if is_default else f"The namespace {self.namespace!r}"
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The ensemble at one version."""
+    """One namespace's ensemble at one version."""
 
     version: Version
     tasks: Mapping[str, Task]
@@ -174,7 +199,7 @@ class Snapshot:
         """Return a task, or raise an error whose message ends with the hint."""
         if name not in self.tasks:
             raise ExpertGateError(
-                f"The store has no task named {name!r}. "
+                f"{self.version.owner} has no task named {name!r}. "
                 f"{command('tasks')} lists those that it has{hint}.",
                 "task_not_found",
             )
@@ -184,7 +209,7 @@ class Snapshot:
         """Raise if a task has this name."""
         if name in self.tasks:
             raise ExpertGateError(
-                f"The store already has a task named {name!r}. "
+                f"{self.version.owner} already has a task named {name!r}. "
                 f"Add to it with {option('extend', True)}, learn it anew with "
                 f"{option('replace', True)}, or give the new one another name with NAME=PATH.",
                 "already_exists",
@@ -213,8 +238,8 @@ class Snapshot:
         """Raise if there are no tasks."""
         if not self.tasks:
             raise ExpertGateError(
-                f"The store has no tasks at version {self.version.number}. "
-                f"Learn one with {command('learn')}.",
+                f"{self.version.owner} has no tasks at version {self.version.number}. "
+                f"Learn one with {command('learn')}, or name another {option('namespace')}.",
                 "task_not_found",
             )
 

@@ -1,5 +1,6 @@
 """Opens, reads and extends a store."""
 
+import copy
 import hashlib
 import logging
 import secrets
@@ -13,8 +14,8 @@ from typing import Self
 from orchestrator.schemas import Action, HistoryRecord
 from orchestrator.store.files import DamageError, Files, files_at, prefetch
 from orchestrator.store.locations import Location, PathOrUrl
-from orchestrator.store.log import Log, last_entry
-from orchestrator.store.records import Change, Family, Manifest, Snapshot, Task
+from orchestrator.store.log import Log, Timeline, last_entry
+from orchestrator.store.records import DEFAULT_NAMESPACE, Change, Family, Manifest, Snapshot, Task
 from workloads.base import Json
 from workloads.errors import ExpertGateError
 from workloads.settings import GateSettings
@@ -27,15 +28,30 @@ OWN_FOLDERS = ("files", "log", "lost+found")
 
 
 class Store:
-    """An open store. A change is atomic: files are written first, and its log entry last."""
+    """An open store, as one namespace sees it.
 
-    def __init__(self, location: Location) -> None:
+    A change is atomic: files are written first, and its log entry last.
+    """
+
+    def __init__(self, location: Location, namespace: str = DEFAULT_NAMESPACE) -> None:
         self.files = files_at(location)
         self.root: PathOrUrl = self.files.root
         self.log = Log(self.files)
         self.manifest = self.log.manifest
-        self._recent = Snapshot(self.log.versions[0], {})
+        self.namespace = namespace
+        self._recent: dict[str, Snapshot] = {}
         self._lock = threading.Lock()
+
+    def in_namespace(self, namespace: str) -> Self:
+        """Return the same open store, as another namespace sees it."""
+        other = copy.copy(self)
+        other.namespace = namespace
+        return other
+
+    @property
+    def timeline(self) -> Timeline:
+        """The namespace's versions, as far as the log has been read."""
+        return self.log.timeline(self.namespace)
 
     @staticmethod
     def exists(location: Location) -> bool:
@@ -113,40 +129,35 @@ class Store:
 
     def snapshot(self, at: int | None = None) -> Snapshot:
         """Return the ensemble at a version, by default the latest. Thread-safe."""
+        if at is None or not 0 <= at < len(self.timeline.versions):
+            self.log.catch_up(self.namespace, at)
+        latest = self.timeline.versions[-1]
+        if at is not None and not 0 <= at <= latest.number:
+            raise ExpertGateError(
+                f"{latest.owner} has no version {at}. Give one from 0 to {latest.number}.",
+                "version_not_found",
+            )
         with self._lock:
-            if at is None or not 0 <= at < len(self.log.versions):
-                self.log.catch_up(at)
-            latest = len(self.log.changes)
-            if at is not None and not 0 <= at <= latest:
-                raise ExpertGateError(
-                    f"The store has no version {at}. Give one from 0 to {latest}.",
-                    "version_not_found",
-                )
-            self._recent = self._replay(latest if at is None else at)
-            return self._recent
-
-    def served(self) -> Snapshot:
-        """Return the version that servers should answer from: the pinned one, or the latest."""
-        with self._lock:
-            self.log.catch_up()
-            number = len(self.log.changes) if self.log.pinned is None else self.log.pinned
-        return self.snapshot(number)
+            snapshot = self._replay(latest.number if at is None else at)
+            self._recent[self.namespace] = snapshot
+        return snapshot
 
     def history(self) -> list[Change]:
         """Return the change that made each version, from version 1."""
         self.snapshot()
-        return list(self.log.changes)
+        return list(self.timeline.changes)
 
     def describe_change(self, number: int) -> HistoryRecord:
         """Return the record of the change that made a version."""
-        return self.log.changes[number - 1].describe(number, lost=number in self.log.lost)
+        timeline = self.timeline
+        return timeline.changes[number - 1].describe(number, lost=number in timeline.lost)
 
     def check_not_collected(self, number: int) -> None:
         """Raise unless this version exists and still has its files."""
         with suppress(DamageError):  # a later entry need not be intact for this version to be
             self.snapshot()
         self.snapshot(number)
-        if number in self.log.lost:
+        if number in self.timeline.lost:
             raise ExpertGateError(
                 f"Version {number} was lost to `gc`. {command('history')} shows which are left.",
                 "version_not_found",
@@ -172,12 +183,10 @@ class Store:
         self, seen: Snapshot, task: Task, family: Family | None, action: Action, summary: str
     ) -> Snapshot | None:
         """Put a changed task and its family in place, or return None if `seen` is out of date."""
-        if (latest := self.snapshot()).version != seen.version:
-            return None
         change = Change(
             action=action, summary=summary, add=[task], families=[family] if family else []
         )
-        return self._try_append(latest, change)
+        return self._try_append(seen, change)
 
     def remove(self, name: str) -> Snapshot:
         """Make a new version without this task. The rest of its family keeps the shared file."""
@@ -197,7 +206,7 @@ class Store:
         return self._append(change)
 
     def pin(self, number: int) -> Snapshot:
-        """Hold every server at a version."""
+        """Hold the namespace at a version, in every server."""
 
         def change(latest: Snapshot) -> Change:
             self._check_intact(number, latest)
@@ -235,37 +244,44 @@ class Store:
             if made := self._try_append(latest, change(latest)):
                 return made
 
-    def _try_append(self, latest: Snapshot, change: Change) -> Snapshot | None:
-        if change.owners.keys() & self.log.deleted:
-            raise ExpertGateError(
-                "This command was paused for over a day, and `gc` has deleted its "
-                "uncommitted files. Run it again.",
-                "conflict",
-            )
-        if not self.log.append(latest.version, change):
-            return None
-        log.info("Committed version %d: %s", latest.version.number + 1, change.action)
-        return self.snapshot(latest.version.number + 1)
+    def _try_append(self, seen: Snapshot, change: Change) -> Snapshot | None:
+        """Commit a change unless this namespace has moved on. Others' changes do not matter."""
+        change = change.model_copy(update={"namespace": self.namespace})
+        while True:
+            self.log.catch_up()
+            head = self.log.head
+            if self.timeline.versions[-1] != seen.version:
+                return None
+            if change.owners.keys() & self.log.deleted:
+                raise ExpertGateError(
+                    "This command was paused for over a day, and `gc` has deleted its "
+                    "uncommitted files. Run it again.",
+                    "conflict",
+                )
+            if self.log.append(head, change):
+                log.info("Committed version %d: %s", seen.version.number + 1, change.action)
+                return self.snapshot(seen.version.number + 1)
 
     def _replay(self, wanted: int) -> Snapshot:
         """Apply the log from the last snapshot if this version descends from it, or else from the
         start.
         """
-        number, changes = wanted, []
-        while number not in (0, self._recent.version.number):
-            changes.append(change := self.log.changes[number - 1])
+        timeline, number, changes = self.timeline, wanted, []
+        recent = self._recent.get(self.namespace) or Snapshot(timeline.versions[0], {})
+        while number not in (0, recent.version.number):
+            changes.append(change := timeline.changes[number - 1])
             number = number - 1 if change.base is None else change.base
         if number and not changes:
-            return self._recent
-        tasks = dict(self._recent.tasks) if number else {}
-        families = dict(self._recent.families) if number else {}
+            return recent
+        tasks = dict(recent.tasks) if number else {}
+        families = dict(recent.families) if number else {}
         for change in reversed(changes):
             for name in change.remove:
                 tasks.pop(name, None)
             tasks.update((task.name, task) for task in change.add)
             families.update((family.number, family) for family in change.families)
         families = {number: family for number, family in families.items() if family.members}
-        return Snapshot(self.log.versions[wanted], tasks, families)
+        return Snapshot(timeline.versions[wanted], tasks, families)
 
 
 def file_key(name: str) -> str:

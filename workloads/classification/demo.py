@@ -1,5 +1,8 @@
 """Small tasks that need no download: scikit-learn's handwritten digits, and drawn images."""
 
+import cmath
+import io
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -11,6 +14,8 @@ from workloads.base import Demo
 SIDE = 56
 PER_CLASS = 30
 SHAPES = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 40}
+STARS = {"star": 5, "sunburst": 12}
+"""Shapes that no task learns at first, with their numbers of points."""
 
 Labelled = tuple[Image.Image, str]
 
@@ -33,19 +38,27 @@ def write_demo(folder: Path) -> Demo:
             path.parent.mkdir(parents=True, exist_ok=True)
             image.save(path)
     example = folder / "handwritten" / "test" / "0" / f"{PER_CLASS - 1}.png"
-    return Demo({"image_size": SIDE}, {name: folder / name for name in tasks}, example)
+    unseen = {name: [_png(draw_shape(name, rng)) for _ in range(PER_CLASS)] for name in STARS}
+    return Demo({"image_size": SIDE}, {name: folder / name for name in tasks}, example, unseen)
 
 
 def draw_shape(name: str, rng: random.Random) -> Image.Image:
-    """Draw one of SHAPES with a random position, size, rotation and colours."""
+    """Draw one of SHAPES or STARS with a random position, size, rotation and colours."""
     background, foreground = (
         [rng.randint(*limits) for _ in "rgb"] for limits in [(150, 255), (0, 130)]
     )
     image = Image.new("RGB", (4 * SIDE, 4 * SIDE), tuple(background))
     x, y, radius = (SIDE * rng.uniform(*limits) for limits in [(1.7, 2.3), (1.7, 2.3), (1.1, 1.6)])
-    ImageDraw.Draw(image).regular_polygon(
-        (x, y, radius), SHAPES[name], rng.uniform(0, 360), fill=tuple(foreground)
-    )
+    draw, turn = ImageDraw.Draw(image), rng.uniform(0, 360)
+    if name in SHAPES:
+        draw.regular_polygon((x, y, radius), SHAPES[name], turn, fill=tuple(foreground))
+    else:
+        corners = (
+            complex(x, y)
+            + cmath.rect(radius / (1 + 1.5 * (n % 2)), turn + n * math.pi / STARS[name])
+            for n in range(2 * STARS[name])
+        )
+        draw.polygon([(corner.real, corner.imag) for corner in corners], tuple(foreground))
     return image.reduce(4)
 
 
@@ -62,6 +75,11 @@ def draw_glyph(character: str, rng: random.Random) -> Image.Image:
     )
     image = image.rotate(rng.uniform(-25, 25), Image.Resampling.BICUBIC)
     return image.filter(ImageFilter.GaussianBlur(rng.uniform(1, 3))).reduce(SIDE // 8)
+
+
+def _png(image: Image.Image) -> bytes:
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
 def _draw(

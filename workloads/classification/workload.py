@@ -15,6 +15,7 @@ from workloads.base import (
     Expert,
     Foundation,
     GateData,
+    InputFile,
     Json,
     Mapper,
     Outcome,
@@ -47,7 +48,7 @@ from workloads.classification.paper import train_copy
 from workloads.classification.survey import survey
 from workloads.classification.training import Training
 from workloads.errors import ExpertGateError
-from workloads.reading.images import decoded_size, to_pixels, to_png
+from workloads.reading.images import decoded_size, to_file, to_pixels, to_png
 from workloads.settings import PAPER_GATES, GateSettings
 from workloads.spelling import command, option
 
@@ -63,6 +64,7 @@ class Classification(Workload):
     answer_key = "label"
     has_pictures = False
     layout_options = ("exclude", "as_class", "images")
+    stray_distance = 0.4
 
     def __init__(self, settings: Json, weights: Weights) -> None:
         self.backbone = Backbone(BackboneSettings.model_validate(settings), weights)
@@ -154,6 +156,10 @@ class Classification(Workload):
             features.append(self.backbone.gate_features(activations))
             state += list(zip(*activations, strict=True))
         return Encoding(torch.cat(features).cpu(), state)
+
+    def to_file(self, loaded: Any) -> InputFile:
+        """Return the image's own file, or a PNG if it has none."""
+        return to_file(loaded)
 
     def picture(self, prepared: Tensor) -> bytes:
         """Encode the resized image as a PNG."""

@@ -15,6 +15,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.BmpImagePlugin import BmpImageFile
 from torch import Tensor
 
+from workloads.base import InputFile
 from workloads.errors import ExpertGateError, first_line
 
 MAX_PIXELS = 80_000_000
@@ -100,6 +101,16 @@ def to_png(pixels: Tensor, side: int = 112) -> bytes:
     image.thumbnail((side, side))
     image.save(file := io.BytesIO(), "PNG")
     return file.getvalue()
+
+
+def to_file(source: Source) -> InputFile:
+    """Return an image's own bytes, so that its fingerprint holds, or else a PNG of it."""
+    with _opened(source, MAX_SIDE) as image:
+        if isinstance(source, Image.Image):
+            _decode(image, MAX_SIDE).save(file := io.BytesIO(), "PNG")
+            return InputFile(file.getvalue(), ".png")
+        suffix = ".jpg" if image.format in ("JPEG", "MPO") else f".{image.format}".lower()
+        return InputFile(source.read_bytes() if isinstance(source, Path) else source, suffix)
 
 
 def decoded_size(content: bytes, size: int) -> int:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.gating.routes import Route, Score
+from orchestrator.schemas import Shift
 from workloads.base import GateData, Weights
 from workloads.settings import GateSettings
 
@@ -109,6 +110,10 @@ class GateKind(ABC):
     @abstractmethod
     def novelty(self, gate: Weights, features: Tensor) -> Novelty:
         """Say how unlike the gate's own data each row of [batch, width] features is."""
+
+    def shift(self, gate: Weights, features: Tensor) -> Shift:
+        """Say how a group of novel inputs, of [rows, width] features, differs from the task."""
+        return "new_task"
 
     @abstractmethod
     def route(self, features: Tensor, scores: Sequence[Score], gates: GateLookup) -> Route:

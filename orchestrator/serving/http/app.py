@@ -5,35 +5,34 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
 from importlib import metadata, resources
-from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from pydantic import BaseModel, Field, SecretStr
+from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from orchestrator.progress import Recorder
-from orchestrator.serving.http import routes, v2
-from orchestrator.serving.http.auth import access_error
+from orchestrator.serving.http import health, inbox, routes, v2
+from orchestrator.serving.http.dependencies import Authenticated, authenticate
 from orchestrator.serving.http.limits import RETRY
 from orchestrator.serving.http.listener import Address, listening
 from orchestrator.serving.service import Service
 from workloads.base import Json
 from workloads.errors import ExpertGateError
 
+SCRIPTS = ("page", "common", "try", "review", "reference")
 PAGE = {
     "/": ("index.html", "text/html"),
+    "/review": ("index.html", "text/html"),
     "/docs": ("index.html", "text/html"),
-    "/page.js": ("page.js", "text/javascript"),
     "/page.css": ("page.css", "text/css"),
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in SCRIPTS},
 }
 PAGE_POLICY = "default-src 'self'; img-src blob: data:; base-uri 'none'; frame-ancestors 'none'"
-NAMED_FAULTS = 5
 STATUS_OF_CODE = {"invalid_option": 400, "task_not_found": 404}
 """Any other ExpertGateError that reaches the edge is the server's fault, and gives a 503."""
 CODE_OF_STATUS = {
@@ -47,8 +46,8 @@ CODE_OF_STATUS = {
     504: "timeout",
 }
 REFUSALS = (
-    "400 unreadable input, 401 wrong key, 403 wrong host name, 404 no such task, 413 too large, "
-    "429 or 503 try again after Retry-After, 504 timed out."
+    "400 unreadable input, 401 wrong key, 403 wrong host name, web site or namespace, "
+    "404 no such task, 413 too large, 429 or 503 try again after Retry-After, 504 timed out."
 )
 
 
@@ -59,27 +58,12 @@ class Error(BaseModel):
     code: str = Field(description="A stable name for the kind of error.")
 
 
-class Health(BaseModel):
-    """A replica's health."""
-
-    status: Literal["ok", "degraded"] = Field(
-        description="Degraded if a file of the served version is damaged. What needs it fails."
-    )
-    version: int = Field(description="The version being served.")
-    stale: bool = Field(description="Whether the store has a newer version that failed to load.")
-    pinned: int | None = Field(None, description="The version at which `pin` holds the servers.")
-    problem: str | None = Field(
-        None, description="What is wrong. It takes the API key to see this."
-    )
-
-
 def build_api(
     service: Service,
-    key: SecretStr | None,
-    scrape: Callable[[], bytes],
+    scrape: Callable[[str | None], bytes],
     address: Address | None = None,
 ) -> FastAPI:
-    """Build a replica's application. `scrape` renders the metrics of all replicas.
+    """Build a replica's application. `scrape` renders one namespace's metrics, or with None all.
 
     Given an address, the application also listens there itself.
     """
@@ -97,19 +81,17 @@ def build_api(
         lifespan=lifespan,
     )
 
-    bearer = HTTPBearer(auto_error=False, description="Needed if the server has an API key.")
+    api.state.service = service
 
-    async def authorised(request: Request, _: Annotated[Any, Depends(bearer)]) -> None:
-        if refused := access_error(request.headers, key):
-            raise refused
-
-    guarded = APIRouter(dependencies=[Depends(authorised)])
+    guarded = APIRouter(dependencies=[Depends(authenticate)])
     guarded.include_router(routes.router(service))
+    guarded.include_router(inbox.router(service))
 
     @guarded.get("/metrics", response_class=Response)
-    def metrics() -> Response:
-        """Prometheus metrics, over all replicas."""
-        return Response(scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    def metrics(call: Authenticated) -> Response:
+        """Prometheus metrics, over all replicas. A namespace's key gets only its own."""
+        text = scrape(call.caller.namespace if call.caller.key_id else None)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @guarded.get("/openapi.json", include_in_schema=False)
     def openapi() -> Json:
@@ -118,20 +100,7 @@ def build_api(
     guarded.include_router(v2.router(service))
     api.include_router(guarded)
 
-    @api.get("/healthz", response_model_exclude_none=True)
-    async def healthz(request: Request) -> Health:
-        """The version being served, and whether it or a later one is damaged."""
-        watcher = service.watcher
-        stale, damage = watcher.problem, list(watcher.damage.faults.values())[:NAMED_FAULTS]
-        problem = " ".join(filter(None, [stale, *damage])) or None
-        return Health(
-            status="degraded" if damage else "ok",
-            version=watcher.version,
-            stale=bool(stale),
-            pinned=watcher.pinned,
-            problem=None if access_error(request.headers, key) else problem,
-        )
-
+    api.include_router(health.router(service))
     api.include_router(v2.health_router(service))
     for path, (name, kind) in PAGE.items():
         api.get(path, include_in_schema=False)(_static(name, kind))

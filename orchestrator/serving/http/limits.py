@@ -1,7 +1,7 @@
 """How much one request may send, and how much a replica takes on at once."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 from fastapi import HTTPException, Request
@@ -10,6 +10,8 @@ from starlette.types import Message
 MAX_BODY_BYTES = 64 << 20
 MAX_INPUTS = 64
 AT_ONCE = {"requests": 128, "inputs": 256, "bytes": 8 * MAX_BODY_BYTES}
+HEADROOM = 2
+"""A multiple of AT_ONCE, up to which a caller still gets its share while others hold the rest."""
 RETRY_SECONDS = 1
 RETRY = {"Retry-After": str(RETRY_SECONDS)}
 
@@ -22,22 +24,30 @@ class Capacity:
 
     def __init__(self) -> None:
         self._taken: Counter[str] = Counter()
+        self._held: dict[Hashable, Counter[str]] = {}
 
     @contextmanager
-    def reservation(self) -> Iterator[Reserve]:
-        """Provide a function that reserves capacity until the end of the block."""
-        mine: Counter[str] = Counter()
+    def reservation(self, caller: Hashable) -> Iterator[Reserve]:
+        """Admit a request, and provide a function that reserves more until the end of the block."""
+        held, mine = self._held.setdefault(caller, Counter()), Counter[str]()
 
         def reserve(kind: str, amount: int) -> None:
-            if self._taken[kind] + amount > AT_ONCE[kind]:
+            limit, total, own = AT_ONCE[kind], self._taken[kind] + amount, held[kind] + amount
+            is_only_request = held["requests"] == mine["requests"] and own <= limit
+            is_fair = is_only_request or own <= limit / len(self._held)
+            if total > (HEADROOM * limit if is_fair else limit):
                 raise HTTPException(429, "The server is at its limit. Try again shortly.", RETRY)
-            self._taken[kind] += amount
-            mine[kind] += amount
+            for counter in (self._taken, held, mine):
+                counter[kind] += amount
 
         try:
+            reserve("requests", 1)
             yield reserve
         finally:
             self._taken -= mine
+            held -= mine
+            if not held:
+                del self._held[caller]
 
 
 def check_inputs(count: int) -> None:

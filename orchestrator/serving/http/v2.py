@@ -11,6 +11,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from orchestrator.inference.options import PredictOptions
 from orchestrator.inference.predictor import Predictor
 from orchestrator.schemas import PredictionRecord
+from orchestrator.serving.http.dependencies import Authenticated
 from orchestrator.serving.http.v2_tensors import (
     INPUT,
     JSON_LENGTH,
@@ -19,7 +20,7 @@ from orchestrator.serving.http.v2_tensors import (
     parse_request,
     respond,
 )
-from orchestrator.serving.service import ParsedRequest, Service
+from orchestrator.serving.service import ParsedRequest, Service, Upload
 from workloads.base import Json
 
 MODEL = "ensemble"
@@ -45,9 +46,15 @@ def health_router(service: Service) -> APIRouter:
         """Whether it can answer. A replica gets no request until it can."""
         return {"ready": True}
 
-    async def model_ready(model: str, version: str | None = None) -> Json:
+    async def model_ready(request: Request, model: str, version: str | None = None) -> Json:
         """Whether this model, at this version, is being served."""
-        _predictor_for(service, model, version)
+        _check_model(model)
+        if version is not None:
+            access = service.access
+            if access.is_refused(request) and not access.keys.is_required:
+                _check_version(service.watcher.predictor(access.namespace), version)
+            else:  # on a store with keys, a namespace's version is for its own callers to know
+                _check_version(service.authenticate(request).predictor, version)
         return {"name": MODEL, "ready": True}
 
     for path in MODEL_PATHS:
@@ -65,9 +72,10 @@ def router(service: Service) -> APIRouter:
         """The server's name and release."""
         return {"name": "expert-gate", "version": release, "extensions": ["binary_tensor_data"]}
 
-    async def model_metadata(model: str, version: str | None = None) -> Json:
-        """The model's version, which is the store's, and its tensors."""
-        predictor = _predictor_for(service, model, version)
+    async def model_metadata(call: Authenticated, model: str, version: str | None = None) -> Json:
+        """The model's version, which is the namespace's, and its tensors."""
+        _check_model(model)
+        _check_version(predictor := call.predictor, version)
         return {
             "name": MODEL,
             "versions": [str(predictor.snapshot.version.number)],
@@ -79,15 +87,16 @@ def router(service: Service) -> APIRouter:
             ],
         }
 
-    async def infer(request: Request, model: str, version: str | None = None) -> Response:
+    async def infer(call: Authenticated, model: str, version: str | None = None) -> Response:
         """Answer for encoded files. The request's parameters may hold those of /predict."""
-        predictor = _predictor_for(service, model, version)
-        call = _Call(predictor)
-        records = await service.answer(request, call.parse, predictor)
+        _check_model(model)
+        _check_version(predictor := call.predictor, version)
+        parser = _Parser(predictor)
+        records = await service.answer(call, parser.parse)
         if all("error" in record for record in records):
             raise HTTPException(400, records[0]["error"])
         head = {"model_name": MODEL, "model_version": str(predictor.snapshot.version.number)}
-        text, *blobs = respond(call.request, head, _outputs(predictor, records))
+        text, *blobs = respond(parser.request, head, _outputs(predictor, records))
         if not blobs:
             return Response(text, media_type="application/json")
         lengths = {JSON_LENGTH: str(len(text))}
@@ -99,7 +108,7 @@ def router(service: Service) -> APIRouter:
     return routes
 
 
-class _Call:
+class _Parser:
     """Parses one inference request, and remembers which outputs it asked for."""
 
     def __init__(self, predictor: Predictor) -> None:
@@ -119,19 +128,21 @@ class _Call:
         given = self.request.parameters
         if given.get("task") == []:
             raise HTTPException(400, 'The list of tasks is empty. Name some, or leave "task" out.')
+        if "namespace" in given:
+            raise HTTPException(400, "Put the namespace in the query, as ?namespace=NAME.")
         names = given.keys() & PredictOptions.model_fields
         options = PredictOptions.parse({name: given[name] for name in names})
-        return ParsedRequest([(f"#{index}", file) for index, file in enumerate(files)], options)
+        return ParsedRequest([Upload(f"#{n}", file) for n, file in enumerate(files)], options)
 
 
-def _predictor_for(service: Service, model: str, version: str | None) -> Predictor:
-    predictor = service.watcher.predictor
-    served = str(predictor.snapshot.version.number)
+def _check_model(model: str) -> None:
     if model != MODEL:
         raise HTTPException(404, f"There is no model named {model!r}. The one model is {MODEL!r}.")
-    if version not in (None, served):
+
+
+def _check_version(predictor: Predictor, version: str | None) -> None:
+    if version not in (None, str(predictor.snapshot.version.number)):
         raise HTTPException(404, f"Version {version} is not being served. Leave the version out.")
-    return predictor
 
 
 def _outputs(predictor: Predictor, records: Sequence[PredictionRecord]) -> dict[str, Tensor]:

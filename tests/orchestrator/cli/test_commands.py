@@ -3,6 +3,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -272,3 +273,29 @@ def test_an_error_has_a_code_and_names_the_callers_own_options(cli, learned, dat
     with pytest.raises(ExpertGateError, match="`replace=True`") as refusal:
         Ensemble.open(learned).learn(other)
     assert (refusal.value.code, "--" in str(refusal.value)) == ("already_exists", False)
+
+
+def test_every_command_keeps_to_its_namespace(cli, learned_copy, data, monkeypatch):
+    monkeypatch.setenv("EXPERTGATE_STORE", str(learned_copy))
+    learn_here(learned_copy, "shapes", data / "shapes", depth=0, namespace="acme")
+    assert cli("classes", "rename", "shapes", "circle", "disc", "--namespace", "acme")[1].endswith(
+        "expertgate rollback 1 --namespace acme\n"
+    )
+    circle = next((data / "shapes/test/circle").iterdir())
+    assert json.loads(cli("predict", circle, "--no-reject", "--json")[1])["label"] == "circle"
+    monkeypatch.setenv("EXPERTGATE_NAMESPACE", "acme")
+    assert json.loads(cli("predict", circle, "--no-reject", "--json")[1])["label"] == "disc"
+    assert json.loads(cli("evaluate", data / "shapes", "--json")[1])["accuracy"] == 1
+    assert cli("report")[0] == 0
+    assert "stripes" not in Path("report.html").read_text()
+    assert "The namespace 'acme' has no task named 'digits'" in cli("remove", "digits")[2]
+    assert "unnamed-1" in cli("discover", data / "stripes", "--output", "groups")[1]
+    for command in (["pin", 1], ["rollback", 0], ["gc", "--yes"]):
+        assert cli(*command)[0] == 0
+    key = cli("keys", "add")[1].strip()
+    assert key.split("_")[1] in (listed := cli("keys", "list")[1])
+    assert key not in listed
+    assert json.loads(cli("namespaces", "--json")[1]) == [
+        {"name": "default", "tasks": 3, "version": 3, "pinned": None, "keys": 0},
+        {"name": "acme", "tasks": 0, "version": 4, "pinned": 1, "keys": 1},
+    ]

@@ -9,10 +9,11 @@ import torch
 
 import orchestrator
 import workloads
-from orchestrator import Ensemble, ExpertGateError
+from orchestrator import Ensemble
 from orchestrator.gating.actors import NAMESPACE, GatePool
 from orchestrator.gating.index import GateIndex, Shard
 from orchestrator.gating.router import Router
+from orchestrator.gating.routes import Scope
 from orchestrator.runtime.cluster import connected
 from orchestrator.store.records import Version
 from orchestrator.store.store import Store
@@ -35,7 +36,7 @@ def class_means(store):
 
 def winners(gates, store, at=None):
     features = class_means(store)
-    routes = gates.route(store.snapshot(at).version, features, [()] * len(features))
+    routes = gates.route(features, [Scope(store.snapshot(at).version)] * len(features))
     return [max(route.probabilities, key=route.probabilities.get) for route in routes]
 
 
@@ -52,7 +53,7 @@ def test_each_gate_is_in_exactly_one_actor(store):
     version, features = store.snapshot().version, class_means(store)
     pool = GatePool(store.root, 2)
     names = tuple(pool.actors)
-    held = [actor.load.remote(version, Shard(name, names)) for name, actor in pool.actors.items()]
+    held = [actor.load.remote(Shard(name, names), version) for name, actor in pool.actors.items()]
     assert (len(held), sum(ray.get(held))) == (2, 3)
     expected = Router(store.root).total_errors(version, features)
     assert pool.total_errors(version, features) == pytest.approx(expected, rel=1e-4)
@@ -62,8 +63,10 @@ def test_actors_answer_for_exactly_the_version_named(store):
     pool = GatePool(store.root, 2)
     assert winners(pool, store) == ["shapes", "stripes", "digits"]
     assert winners(pool, store, at=1) == ["shapes"] * 3
-    with pytest.raises(ExpertGateError, match="not the one that was opened"):
-        pool.route(Version(3, "of another store"), class_means(store), [()] * 3)
+    scopes = [Scope(Version(3, "of another store")), *[Scope(store.snapshot().version)] * 2]
+    wrong, *others = pool.route(class_means(store), scopes)
+    assert "not the one that was opened" in str(wrong)
+    assert [route.contenders for route in others] == [("stripes",), ("digits",)]
 
 
 @pytest.mark.parametrize("killed", [0, 1], ids=["the one called", "its peer"])

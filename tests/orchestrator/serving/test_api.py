@@ -3,53 +3,16 @@
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, contextmanager
 
 import pytest
 import requests
-import uvicorn
 from PIL import Image
 
 from orchestrator import Ensemble
-from orchestrator.serving.batcher import Batcher, Decoder
-from orchestrator.serving.http.app import build_api
 from orchestrator.serving.http.limits import AT_ONCE
-from orchestrator.serving.metrics import MetricsBuffer
-from orchestrator.serving.service import Service
 from tests.support import encoded, eventually, file_of, glyphs, shapes
 
 IMAGE = encoded(shapes(1)[0][0])
-
-
-@contextmanager
-def serving(api):
-    server = uvicorn.Server(uvicorn.Config(api, log_level="error"))
-    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
-        thread.submit(server.run, [listener])
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-
-
-@pytest.fixture
-def start(watcher, experts):
-    def serve(timeout=60):
-        decoder = Decoder(experts.workload, metrics := MetricsBuffer(), cores=2)
-        service = Service(watcher, decoder, Batcher(), metrics, timeout)
-        return stack.enter_context(serving(build_api(service, None, bytes)))
-
-    with ExitStack() as stack:
-        yield serve
-
-
-@pytest.fixture
-def backbone(experts, monkeypatch):
-    """The backbone waits until this is set."""
-    go, encode = threading.Event(), experts.workload.encode
-    monkeypatch.setattr(experts.workload, "encode", lambda batch: go.wait(60) and encode(batch))
-    yield go
-    go.set()
 
 
 def post(url, body=IMAGE, **options):

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from orchestrator import ExpertGateError
+from orchestrator.inference.engine import Engine
 from orchestrator.inference.pending import Query
 from orchestrator.progress import Recorder
 from orchestrator.serving.batcher import Batcher, Decoder
@@ -20,11 +21,15 @@ def drive(watcher, experts):
     """Runs a scenario, which is given a way to ask about some images all at once."""
 
     async def run(scenario):
-        batcher, decoder = Batcher(), Decoder(experts.workload, Recorder(), cores=2)
+        batcher, decoder = (
+            Batcher(Engine(watcher.predictor().gates, experts)),
+            Decoder(experts.workload, Recorder(), cores=2),
+        )
 
         async def ask(*images, among=()):
             prepared = [await decoder.decode(encoded(image)) for image in images]
-            calls = [batcher.predict(watcher.predictor, each, Query(among)) for each in prepared]
+            query = Query(watcher.predictor().snapshot, among)
+            calls = [batcher.predict(each, query) for each in prepared]
             return list(map(asyncio.create_task, calls))
 
         async with batcher.running(), asyncio.timeout(60):

@@ -1,11 +1,8 @@
 import io
 import logging
 import socket
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
-from itertools import cycle
 
 import pytest
 import ray
@@ -17,7 +14,17 @@ from orchestrator.runtime.cluster import connected
 from orchestrator.serving.server import claimed_cluster, claimed_port
 from orchestrator.store.records import Change
 from orchestrator.store.store import Store
-from tests.support import encoded, eventually, file_of, glyphs, learn_here, scrape, shapes, stripes
+from tests.support import (
+    encoded,
+    eventually,
+    file_of,
+    glyphs,
+    learn_here,
+    scrape,
+    shapes,
+    steady_load,
+    stripes,
+)
 
 
 def test_another_host_is_refused_without_a_key(learned):
@@ -43,28 +50,6 @@ def test_a_port_is_refused_to_a_second_server_before_the_first_listens():
 def test_a_cluster_is_refused_to_a_second_server_before_the_first_is_up(learned, cluster):
     with connected(cluster), claimed_cluster(), pytest.raises(ExpertGateError, match="already"):
         Ensemble.open(learned).serve(port=0).__enter__()
-
-
-@contextmanager
-def steady_load(url, images, clients, pause):
-    """Gives the list of (index of the image, reply), as it grows."""
-    replies, stop = [], threading.Event()
-
-    def client():
-        for index, image in cycle(enumerate(images)):
-            reply = requests.post(f"{url}/predict?reject=false", image, timeout=300)
-            replies.append((index, reply))
-            if stop.wait(pause):
-                return
-
-    with ThreadPoolExecutor(clients) as pool:
-        running = [pool.submit(client) for _ in range(clients)]
-        try:
-            yield replies
-        finally:
-            stop.set()
-    for each in running:
-        each.result()
 
 
 def versions(url):
@@ -146,7 +131,8 @@ def test_a_killed_replica_comes_back_at_the_sound_version_and_load_adds_another(
     file_of(learned_copy, task).write_bytes(b"damaged")
     with connected(cluster), ensemble.serve(port=0, max_replicas=2, timeout=300) as url:
         store = Store(learned_copy)  # `rollback` itself would see the damage
-        store.log.append(store.snapshot().version, Change(action="rollback", base=4))
+        store.log.catch_up()
+        store.log.append(store.log.head, Change(action="rollback", base=4))
         eventually(lambda: health()["stale"])
         assert "checksum" in health()["problem"]
 

@@ -6,6 +6,10 @@ from tests.support import agree, eventually, file_of, glyphs, learn_here, shapes
 from workloads.base import Data
 
 
+def version(watcher):
+    return watcher.predictor().snapshot.version.number
+
+
 def answer(predictor, image):
     [record] = predictor.stream(
         predictor.workload.inputs(Data(image)), PredictOptions(reject=False)
@@ -15,18 +19,18 @@ def answer(predictor, image):
 
 def test_each_kind_of_change_shows_while_a_request_keeps_its_version(watcher, store):
     [(triangle, _), _] = pairs = shapes(1)
-    first, ensemble = watcher.predictor, Ensemble.open(store.root)
+    first, ensemble = watcher.predictor(), Ensemble.open(store.root)
     renamed = [(image, label.upper()) for image, label in shapes(30)]
     learn_here(store.root, "shapes", renamed, agree, depth=0, replace=True)
     watcher.refresh()
-    assert answer(watcher.predictor, triangle) == ("shapes", "TRIANGLE")
+    assert answer(watcher.predictor(), triangle) == ("shapes", "TRIANGLE")
     ensemble.remove("shapes")
     watcher.refresh()
-    assert "shapes" not in {answer(watcher.predictor, image)[0] for image, _ in pairs}
+    assert "shapes" not in {answer(watcher.predictor(), image)[0] for image, _ in pairs}
     assert answer(first, triangle) == ("shapes", "triangle")
     ensemble.rollback(3)
     watcher.refresh()
-    assert (watcher.version, answer(watcher.predictor, triangle)) == (6, ("shapes", "triangle"))
+    assert (version(watcher), answer(watcher.predictor(), triangle)) == (6, ("shapes", "triangle"))
 
 
 @pytest.mark.parametrize("part", ["gate", "expert", "entry"])
@@ -38,23 +42,23 @@ def test_a_damaged_version_is_reported_and_the_old_one_serves_until_it_is_mended
     sound = file.read_bytes()
     file.write_bytes(sound[:-9])
     watcher.refresh()
-    assert file.name in watcher.problem
-    assert (watcher.version, answer(watcher.predictor, shapes(1)[0][0])) == (
+    assert file.name in watcher.problems["default"]
+    assert (version(watcher), answer(watcher.predictor(), shapes(1)[0][0])) == (
         3,
         ("shapes", "triangle"),
     )
     file.write_bytes(sound)
     watcher.refresh()
-    assert (watcher.version, watcher.problem) == (4, None)
+    assert (version(watcher), watcher.problems) == (4, {})
 
 
 def test_a_damaged_task_can_be_removed_to_let_the_server_move_on(watcher, store):
     file_of(store.root, learn_here(store.root, "letters", glyphs("KW", 6), depth=0)).unlink()
     watcher.refresh()
-    assert "is missing" in watcher.problem
+    assert "is missing" in watcher.problems["default"]
     Ensemble.open(store.root).remove("letters")
     watcher.refresh()
-    assert (watcher.version, watcher.problem) == (5, None)
+    assert (version(watcher), watcher.problems) == (5, {})
 
 
 @pytest.mark.parametrize("part", ["gate", "expert"])
@@ -62,7 +66,7 @@ def test_damage_to_the_served_version_is_found_before_any_request_needs_the_file
     watcher, store, part
 ):
     def faults():
-        watcher.damage.check(watcher.predictor.snapshot)
+        watcher.damage.check(watcher.snapshots.values())
         return " ".join(watcher.damage.faults.values())
 
     file = file_of(store.root, store.snapshot().task("digits"), part)
@@ -78,11 +82,11 @@ def test_a_pin_holds_the_server_and_unpinning_releases_it(watcher, store):
     triangle, ensemble = shapes(1)[0][0], Ensemble.open(store.root)
     ensemble.classes.rename("shapes", "triangle", "wedge")
     watcher.refresh()
-    assert answer(watcher.predictor, triangle) == ("shapes", "wedge")
+    assert answer(watcher.predictor(), triangle) == ("shapes", "wedge")
     ensemble.pin(3)
     ensemble.remove("stripes")
     watcher.refresh()
-    assert (watcher.version, answer(watcher.predictor, triangle)) == (3, ("shapes", "triangle"))
+    assert (version(watcher), answer(watcher.predictor(), triangle)) == (3, ("shapes", "triangle"))
     ensemble.unpin()
     watcher.refresh()
-    assert (watcher.version, answer(watcher.predictor, triangle)) == (7, ("shapes", "wedge"))
+    assert (version(watcher), answer(watcher.predictor(), triangle)) == (7, ("shapes", "wedge"))

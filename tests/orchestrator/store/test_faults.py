@@ -75,7 +75,7 @@ def test_a_change_that_is_cut_short_is_all_or_nothing(operation, fault, copies):
         latest = add(store, "later")
         age(root)
         gc(store)
-        needed = latest.owners.keys() | store.served().owners.keys()
+        needed = latest.owners.keys() | store.snapshot(store.timeline.served.number).owners.keys()
         assert len(list(root.glob("files/*"))) == 1 + len(needed)
         assert not list(root.rglob("*.draft"))
         if not struck:

@@ -12,14 +12,19 @@ def store(tmp_path):
     return Store(prepared(tmp_path))
 
 
+def served(store):
+    store.log.catch_up()
+    return store.snapshot(store.timeline.served.number)
+
+
 def test_a_pin_outlasts_changes_and_rollbacks_until_it_is_lifted(store):
     server = Store(store.root)
     store.pin(2)
     add(store, "c")
     store.rollback(1)
-    assert server.served().version.number == 2
+    assert served(server).version.number == 2
     store.unpin()
-    assert (server.served().version.number, list(server.served().tasks)) == (8, ["a"])
+    assert (served(server).version.number, list(served(server).tasks)) == (8, ["a"])
 
 
 def test_gc_spares_the_pinned_version_and_a_lost_one_cannot_be_pinned(store):

@@ -106,7 +106,7 @@ def test_only_the_task_that_was_seen_is_replaced(store):
 
 
 def test_an_entry_that_rests_on_itself_is_refused(store):
-    store.log.append(store.snapshot().version, Change(action="rollback", base=1))
+    store.log.append(store.log.head, Change(action="rollback", base=1))
     with pytest.raises(ExpertGateError, match="is damaged"):
         Store(store.root).snapshot()
 

@@ -25,7 +25,8 @@ def read_dataset(dataset: Any, name: str = "", *, labelled: bool = True) -> Iter
         image, *rest = item if isinstance(item, tuple | list) else [item]
         if labelled and not rest:
             raise ExpertGateError(f"Item {index} has no label. Give (image, label) pairs.")
-        yield object_sample(image, f"{name}#{index}", _label(rest[0], names) if labelled else None)
+        own = str(image) if labelled and isinstance(image, Path) else f"{name}#{index}"
+        yield object_sample(image, own, _label(rest[0], names) if labelled else None)
 
 
 def object_sample(image: Any, name: str, label: str | None = None) -> Sample:

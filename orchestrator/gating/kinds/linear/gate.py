@@ -33,6 +33,7 @@ from orchestrator.gating.kinds.linear.format1 import (
 )
 from orchestrator.gating.kinds.linear.label_errors import LabelErrors
 from orchestrator.gating.kinds.linear.novelty import (
+    centres,
     held_out_scores,
     novelty_scores,
     projections,
@@ -40,6 +41,7 @@ from orchestrator.gating.kinds.linear.novelty import (
 )
 from orchestrator.gating.kinds.linear.overlap import Overlap
 from orchestrator.gating.kinds.linear.reranker import Reranker
+from orchestrator.gating.kinds.linear.shift import classify_shift
 from orchestrator.gating.kinds.linear.statistics import (
     EPSILON,
     apply_metric,
@@ -47,6 +49,7 @@ from orchestrator.gating.kinds.linear.statistics import (
     training_error,
 )
 from orchestrator.gating.routes import Route, Score, redistribute, softmax
+from orchestrator.schemas import Shift
 from workloads.base import VALIDATION_ONLY, GateData, Weights, validation_mask
 from workloads.class_statistics import ClassStatistics
 from workloads.discriminant import Discriminant
@@ -97,7 +100,8 @@ class LinearGate(GateKind):
             gate = gate | recover_statistics(gate, self.settings.shrinkage)
         statistics = ClassStatistics.load(gate)
         projections = Discriminant(statistics, self.settings.feature_blocks).projections(statistics)
-        derived = {"encoder": encoder_of(gate, self.settings.shrinkage)}
+        encoder = encoder_of(gate, self.settings.shrinkage)
+        derived = {"encoder": encoder} | centres(gate, encoder)
         if "threshold" in gate:
             derived["held_out_scores"] = held_out_scores(gate, self.settings.known_quantile)
         return gate | derived | projections.state_dict(prefix="projections.")
@@ -148,6 +152,10 @@ class LinearGate(GateKind):
         gate = self.load(gate)
         scores = novelty_scores(gate, signals(gate, features, self.settings.feature_splits))
         return Novelty.of(scores, gate["threshold"], gate["held_out_scores"])
+
+    def shift(self, gate: Weights, features: Tensor) -> Shift:
+        """Compare the group's distance from the task's classes with that between them."""
+        return classify_shift(self.load(gate), features, self.settings.feature_splits)
 
     def route(self, features: Tensor, scores: Sequence[Score], gates: GateLookup) -> Route:
         """Rerank the tasks whose gates are nearly as good as the best."""

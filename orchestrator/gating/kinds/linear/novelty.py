@@ -12,8 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from orchestrator.gating.kinds.linear.format1 import is_format_1
-from orchestrator.gating.kinds.linear.statistics import EPSILON, apply_metric
+from orchestrator.gating.kinds.linear.statistics import EPSILON
 from workloads.base import Weights
+
+
+def centres(gate: Weights, encoder: Tensor) -> Weights:
+    """Precompute the code and the error of each class mean under each shift, for `signals`."""
+    shifted = (gate["shifts"][:, None] + gate["means"]).flatten(0, 1)
+    codes = shifted @ encoder.T
+    return {
+        "centre_codes": codes,
+        "centre_squares": shifted.square().sum(1) - codes.square().sum(1),
+    }
 
 
 def signals(gate: Weights, features: Tensor, splits: Sequence[int]) -> Tensor:
@@ -21,12 +31,14 @@ def signals(gate: Weights, features: Tensor, splits: Sequence[int]) -> Tensor:
 
     They are the log squared residual in each split, then the negated highest class projection.
     """
-    means = (gate["shifts"][:, None] + gate["means"]).flatten(0, 1)
-    projected = apply_metric(gate, means)
-    nearest = ((means * projected).sum(1) - 2 * features @ projected.T).argmin(1)
-    squares = (apply_metric(gate, features) - projected[nearest]).square()
+    means, shifts, encoder = gate["means"], gate["shifts"], gate["encoder"]
+    codes = features @ encoder.T
+    products = ((features @ shifts.T)[..., None] + (features @ means.T)[:, None]).flatten(1)
+    nearest = (gate["centre_squares"] - 2 * (products - codes @ gate["centre_codes"].T)).argmin(1)
+    unshifted = features - shifts[nearest // len(means)]
+    reconstructed = (codes - gate["centre_codes"][nearest]) @ encoder
+    squares = (unshifted - means[nearest % len(means)] - reconstructed).square()
     residuals = [(part.sum(1) + EPSILON).log() for part in squares.tensor_split(splits, 1)]
-    unshifted = features - gate["shifts"][nearest // len(gate["means"])]
     return torch.stack([*residuals, -projections(gate, unshifted).amax(1)], 1)
 
 

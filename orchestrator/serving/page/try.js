@@ -1,0 +1,126 @@
+// The Try view: answers for dropped files, and the list of tasks.
+
+import { $, call, make, note, percent, showBlob } from "./common.js";
+
+const MAX_TASKS = 200;
+const MAX_ANSWERS = 200;
+const UPLOADS = 4;
+const TOP_LABELS = 3;
+
+let tasks = [];
+let hasInbox = false;
+
+// Answers
+
+const bar = (className, name, value) =>
+  make("div", { className }, make("span", {}, name), make("progress", { value }), make("span", {}, percent(value)));
+
+function showRecord(record) {
+  const { input, known, gate, version, nearest, top, ...own } = record;
+  const { task, confidence, pictures, ...answer } = known ? own : (nearest ?? {});
+  const said = Object.values(answer).filter((value) => typeof value === "string").join(", ");
+  const certainty = confidence === undefined ? "" : ` ${percent(confidence)} sure of task and label.`;
+  const labels = (top ?? []).map((each) => bar("top", each.task === task ? each.label : `${each.label} (${each.task})`, each.confidence));
+  if (top) labels.unshift(note("The top labels"));
+  if (!known) {
+    const guess = nearest ? (said ? `The nearest is ${said}, of the task ${task}.` : `The nearest task is ${task}.`) : "There are no tasks yet.";
+    return [make("h3", {}, "Unknown"), make("p", {}, guess), ...labels];
+  }
+  const gates = Object.entries(gate).sort((a, b) => b[1] - a[1]).map(([name, value]) => bar("gate", name, value));
+  const drawn = Object.entries(pictures ?? {}).map(([name, png]) =>
+    make("img", { className: "drawn", src: `data:image/png;base64,${png}`, alt: name, title: name }),
+  );
+  return [make("h3", {}, said), ...drawn, make("p", {}, "Task ", make("b", {}, task), ".", certainty), ...labels, note("The gates' probabilities"), ...gates];
+}
+
+function formOf(file) {
+  const form = new FormData();
+  form.append("file", file);
+  return form;
+}
+
+function reportButton(file) {
+  const outcome = note("", "span");
+  const button = make("button", {}, "This is wrong");
+  button.onclick = async () => {
+    try {
+      await call("inbox", { method: "POST", body: formOf(file) });
+      button.disabled = true;
+      outcome.replaceChildren("Sent to ", make("a", { href: `review${location.search}` }, "Review"), ".");
+    } catch (error) {
+      outcome.textContent = error.message;
+    }
+  };
+  return make("p", { className: "row" }, button, outcome);
+}
+
+function addCard(file) {
+  const body = make("div", {}, note(file.name), make("p", {}, "Waiting…"));
+  $("answers").prepend(make("article", { className: "card answer" }, showBlob(make("img", { alt: "" }), file), body));
+  $("answers").children[MAX_ANSWERS]?.remove();
+  return body;
+}
+
+function ask(files) {
+  const query = { task: $("picker").value, top_k: tasks[0]?.classes && TOP_LABELS };
+  const waiting = [...files].reverse().map((file) => [file, addCard(file)]);
+  const work = async () => {
+    while (waiting.length) {
+      const [file, body] = waiting.pop();
+      try {
+        const record = await call("predict", { method: "POST", body: formOf(file), query });
+        body.replaceChildren(note(`${file.name} · version ${record.version}`), ...showRecord(record));
+        if (hasInbox) body.append(reportButton(file));
+      } catch (error) {
+        body.className = "failed";
+        body.replaceChildren(note(file.name, "div"), make("p", {}, error.message));
+      }
+    }
+  };
+  for (let n = 0; n < UPLOADS; n++) work();
+}
+
+// Tasks
+
+function showTasks() {
+  const wanted = $("filter").value.trim().toLowerCase();
+  const matches = (name) => name.toLowerCase().includes(wanted);
+  const found = tasks.filter((task) => [task.name, ...(task.classes ?? [])].some(matches));
+  const entries = found.slice(0, MAX_TASKS).map((task) => {
+    const facts = [task.classes && `${task.classes.length} classes`, task.parent && `from ${task.parent}`];
+    const classes = (task.classes ?? []).map((name) => make("span", {}, name));
+    return make(
+      "details", {},
+      make("summary", {}, make("b", {}, task.name), note(facts.filter(Boolean).join(", "), "span")),
+      make("div", { className: "classes" }, ...classes),
+      note(task.reason),
+    );
+  });
+  showPicker(found.slice(0, MAX_TASKS));
+  if (found.length > MAX_TASKS) entries.push(note(`And ${found.length - MAX_TASKS} more.`));
+  $("tasks").replaceChildren(...(found.length ? entries : [note(tasks.length ? "None matches." : "None yet.")]));
+}
+
+function showPicker(listed) {
+  const picked = $("picker").value;
+  const names = new Set([...tasks.filter((task) => task.name === picked), ...listed].map((task) => task.name));
+  const options = [...names].map((name) => new Option(name, name, false, name === picked));
+  $("picker").replaceChildren(new Option("Any task", ""), ...options);
+}
+
+export async function show(health) {
+  hasInbox = health.inbox;
+  tasks = await call("tasks");
+  showTasks();
+  $("filter").oninput = showTasks;
+  $("files").onchange = ({ target }) => {
+    ask(target.files);
+    target.value = "";
+  };
+  document.onpaste = (event) => ask(event.clipboardData.files);
+  document.ondragover = document.ondragleave = document.ondrop = (event) => {
+    event.preventDefault();
+    document.body.classList.toggle("dragging", event.type === "dragover");
+    if (event.type === "drop") ask(event.dataTransfer.files);
+  };
+}
