@@ -12,13 +12,16 @@ import typer
 from typer import Option
 
 from benchmarks.accuracy import forgetting, lifelong, paper, small_tasks, transfer
+from benchmarks.accuracy.discovery import discovery
 from benchmarks.accuracy.growth import growth
 from benchmarks.accuracy.streams import image_tasks
 from benchmarks.scale.growth import scale as by_tasks
+from benchmarks.scale.volume import discovery_volume
 from benchmarks.scale.volume import volume as by_volume
 from benchmarks.speed import serving as http
 from benchmarks.speed import throughput as bulk
 from benchmarks.speed.bench import Bench
+from benchmarks.speed.namespaces import namespaces as by_namespaces
 from benchmarks.tables import Tables, markdown
 from benchmarks.workloads.factors import factors
 from benchmarks.workloads.thoughts import thoughts
@@ -42,6 +45,7 @@ class Part(StrEnum):
     SIBLINGS = "siblings"
     LEFT_OUT_CLASSES = "left-out-classes"
     GROWTH = "growth"
+    DISCOVERY = "discovery"
     FORGETTING = "forgetting"
     PAPER = "paper"
     TRANSFER = "transfer"
@@ -78,6 +82,7 @@ def accuracy(
         Part.SIBLINGS: small_tasks.siblings,
         Part.LEFT_OUT_CLASSES: small_tasks.left_out_classes,
         Part.GROWTH: partial(growth, names=only),
+        Part.DISCOVERY: discovery,
         Part.FORGETTING: forgetting.forgetting,
         Part.PAPER: paper.paper,
         Part.TRANSFER: transfer.transfer,
@@ -142,11 +147,24 @@ def workloads(
 
 
 @app.command()
-def volume(data: Data, as_json: AsJson = False) -> None:
+def volume(
+    data: Data,
+    discover: Annotated[bool, Option("--discover", help="Time `discover`, not `learn`.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Time and peak memory of `learn` and `predict`, at 2,000 images and at 20,000."""
+    _print(_in_scratch(discovery_volume if discover else by_volume, data), as_json)
+
+
+@app.command()
+def namespaces(data: Data, as_json: AsJson = False) -> None:
+    """The rate of a server of 200 namespaces, and of one with an inbox, beside a plain one."""
+    _print(_in_scratch(by_namespaces, data), as_json)
+
+
+def _in_scratch(measure: Callable[[Path, Path, Progress], Tables], data: Path) -> Tables:
     with tempfile.TemporaryDirectory() as scratch, ProgressDisplay() as status:
-        tables = by_volume(data, Path(scratch), status)
-    _print(tables, as_json)
+        return measure(data, Path(scratch), status)
 
 
 def _timed(

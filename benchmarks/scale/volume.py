@@ -11,7 +11,8 @@ from pathlib import Path
 import psutil
 from PIL import Image
 
-from benchmarks.accuracy.streams import cifar
+from benchmarks.accuracy.in_process import learn
+from benchmarks.accuracy.streams import cifar, image_tasks
 from benchmarks.tables import Row, Tables
 from orchestrator import Ensemble
 from orchestrator.progress import Progress, begin
@@ -33,6 +34,19 @@ def volume(data: Path, scratch: Path, progress: Progress) -> Tables:
             measured = _run(*command, folder, "--store", store)
             rows.append({"command": command[0], "images": size} | measured)
     return {"Volume": sorted(rows, key=lambda row: row["command"])}
+
+
+def discovery_volume(data: Path, scratch: Path, progress: Progress) -> Tables:
+    """The hardest case: a store whose one task is the quickest kind, and knows no input."""
+    learn(store := scratch / "store", image_tasks(data, ["mnist"]), progress, depth=0)
+    rows = []
+    for size in SIZES:
+        begin(progress, f"{size} images")
+        folder = _write(data, scratch / str(size), size)
+        for command, output in {"predict": "out.csv", "discover": f"groups-{size}"}.items():
+            measured = _run(command, folder, "--output", scratch / output, "--store", store)
+            rows.append({"command": command, "images": size} | measured)
+    return {"Volume: discover": rows}
 
 
 def _write(data: Path, folder: Path, size: int) -> Path:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from itertools import cycle
 from statistics import fmean, quantiles
 from typing import NamedTuple
 
@@ -18,15 +19,16 @@ class Run(NamedTuple):
     right: list[bool]
 
 
-def load(url: str, cases: Sequence[Case], clients: int) -> Run:
-    """Any reply but 200 ends the benchmark."""
-    waiting, seconds, right = iter(cases), [], []
+def load(url: str, cases: Sequence[Case], clients: int, keys: Sequence[str] = ("",)) -> Run:
+    """The requests use the API keys in turn. Any reply but 200 ends the benchmark."""
+    waiting, seconds, right = zip(cases, cycle(keys)), [], []
 
     async def client(session: aiohttp.ClientSession) -> None:
-        for case in waiting:
+        for case, key in waiting:
             (form := aiohttp.FormData()).add_field("file", case.image, filename="image")
+            headers = {"Authorization": f"Bearer {key}"} if key else {}
             sent = time.perf_counter()
-            async with session.post(f"{url}/predict", data=form) as reply:
+            async with session.post(f"{url}/predict", data=form, headers=headers) as reply:
                 right.append(case.answered_by(await reply.json()))
             seconds.append(time.perf_counter() - sent)
 

@@ -6,8 +6,8 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import cycle, groupby, islice, product
 from operator import attrgetter
 from pathlib import Path
@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.speed.bench import Bench
 from benchmarks.speed.load import Run, load, summarise
+from benchmarks.speed.turns import parked
 from benchmarks.tables import Row, Tables
 from orchestrator import Ensemble
 from orchestrator.progress import begin
@@ -30,15 +31,12 @@ OURS = "Expert Gate"
 ROUNDS = 5
 LOADS = {32: 512, 1: 32}
 """Requests in a round, for each number of clients."""
-SETTLE_SECONDS = 0.5
 WARM_UP = 256
 STAGES = ("decode", "backbone", "gates", "experts")
 START_SECONDS = 300
 
 LONG_RUN = 10_000
 SMALL_CACHE_MB = 256
-
-Turn = Callable[[], AbstractContextManager[str]]
 
 
 def speed(bench: Bench) -> Tables:
@@ -47,7 +45,7 @@ def speed(bench: Bench) -> Tables:
         starts = {OURS: Ensemble.open(bench.store, progress=bench.progress).serve(port=0)} | {
             f"LitServe, workers: {n}": _textbook(bench.store, n) for n in (1, 2)
         }
-        servers = {name: stack.enter_context(_parked(start)) for name, start in starts.items()}
+        servers = {name: stack.enter_context(parked(start)) for name, start in starts.items()}
         for turn in servers.values():
             with turn() as url:
                 load(url, bench.cases[-WARM_UP:], BATCH_SIZE)
@@ -77,32 +75,6 @@ def speed(bench: Bench) -> Tables:
         "Serving: ratios": [ratios],
         "Serving: ms for a request": [{"clients": n} | _stages(spent[n]) for n in LOADS],
     }
-
-
-@contextmanager
-def _parked(start: AbstractContextManager[str]) -> Iterator[Turn]:
-    """Starts a server, whose processes then run only during its turns: even idle, they cost."""
-    others = set(psutil.Process().children(recursive=True))
-    with start as url:
-        own = set(psutil.Process().children(recursive=True)) - others
-
-        def tell(number: signal.Signals) -> None:
-            for process in own:
-                with suppress(psutil.NoSuchProcess):
-                    process.send_signal(number)
-
-        @contextmanager
-        def turn() -> Iterator[str]:
-            tell(signal.SIGCONT)
-            time.sleep(SETTLE_SECONDS)
-            yield url
-            tell(signal.SIGSTOP)
-
-        try:
-            tell(signal.SIGSTOP)
-            yield turn
-        finally:
-            tell(signal.SIGCONT)
 
 
 def memory(bench: Bench) -> Tables:
