@@ -153,7 +153,7 @@ def steady_load(url, images, clients, pause, key=KEY):
                 f"{url}/predict?reject=false", image, headers=headers, timeout=300
             )
             replies.append((index, reply))
-            if stop.wait(pause, key=KEY):
+            if stop.wait(pause):
                 return
 
     with ThreadPoolExecutor(clients) as pool:
