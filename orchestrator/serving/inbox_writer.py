@@ -111,7 +111,7 @@ class InboxWriter:
             files = {Part.CONTENT: candidate.content, Part.ENTRY: self._entry(candidate)}
             item = Item(frozenset(files), sum(map(len, files.values())), datetime.now(UTC))
             items.pop(key, None)
-            if not self._make_room(inbox, items, item.size):
+            if item.size > self._max_bytes or not self._make_room(inbox, items, item.size):
                 return "full"
             inbox.delete(key, parts & {Part.DISCARDED})
             for part, content in files.items():
@@ -159,16 +159,18 @@ class InboxWriter:
 
     def _make_room(self, inbox: Inbox, items: dict[str, Item], size: int | None) -> bool:
         """Evict until there is room for one more input of this size or, with None, for none."""
-        inputs = {key: item for key, item in items.items() if Part.CONTENT in item.parts}
-        bytes_over = sum(item.size for item in inputs.values()) + (size or 0) - self._max_bytes
-        inputs_over = len(inputs) + (size is not None) - MAX_INPUTS
-        spare = [key for key, item in inputs.items() if not item.is_reviewed]
-        if size and bytes_over > sum(inputs[key].size for key in spare):
-            return False
-        for key in spare:
+        sizes = [item.size for item in items.values() if item.size]  # a discarded input has none
+        bytes_over = sum(sizes) + (size or 0) - self._max_bytes
+        inputs_over = len(sizes) + (size is not None) - MAX_INPUTS
+        evicted = []
+        for key, item in items.items():
             if bytes_over <= 0 and inputs_over <= 0:
                 break
-            if inbox.read(key, Part.DECISION) is None:  # it may have one since it was listed
-                inbox.delete(key, items.pop(key).parts)
-                bytes_over, inputs_over = bytes_over - inputs[key].size, inputs_over - 1
-        return bytes_over <= 0 and inputs_over <= 0
+            # It may have been given a decision since it was listed.
+            if not item.is_reviewed and inbox.read(key, Part.DECISION) is None:
+                evicted.append(key)
+                bytes_over, inputs_over = bytes_over - item.size, inputs_over - 1
+        has_room = bytes_over <= 0 and inputs_over <= 0
+        for key in evicted if has_room or size is None else ():
+            inbox.delete(key, items.pop(key).parts)
+        return has_room
