@@ -86,7 +86,7 @@ def test_what_is_past_a_limit_is_refused(post):
 
 def test_the_key_guards_all_but_health_checks_and_the_page(call, served):
     def status(method, path):
-        route = path.format(model="ensemble", version=4)
+        route = path.format(model="ensemble", version=4, id=32 * "0")
         return call(method, route, {"Authorization": "Bearer wrong"}).status_code
 
     paths = call("GET", "/openapi.json").json()["paths"] | {"/openapi.json": ["get"]}
