@@ -42,7 +42,7 @@ class Context:
         namespace: str = DEFAULT_NAMESPACE,
     ) -> None:
         if gate_actors is not None:
-            _check_positive("gate_actors", gate_actors)
+            check_positive("gate_actors", gate_actors)
         self.location, self.at, self.namespace = location, at, check_namespace(namespace)
         self.gate_actors, self.progress = gate_actors, progress
         self._address = address or os.environ.get("RAY_ADDRESS") or None
@@ -97,7 +97,7 @@ class Context:
     @contextmanager
     def workers(self, number: int, gpu: bool | None) -> Iterator[Workers]:
         """Connect to Ray for a block and plan a job's workers, or refuse what cannot fit."""
-        _check_positive("workers", number)
+        check_positive("workers", number)
         with self._connected():
             from orchestrator.runtime.nodes import max_cluster
             from orchestrator.runtime.workers import plan_workers
@@ -146,6 +146,7 @@ class Context:
         return ExpertCache(self.store, self.workload)
 
 
-def _check_positive(name: str, value: int) -> None:
+def check_positive(name: str, value: int) -> None:
+    """Raise unless an option that counts something is 1 or more."""
     if value < 1:
         raise ExpertGateError(f"{option(name)} is {value}. Give 1 or more.", "invalid_option")

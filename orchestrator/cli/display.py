@@ -40,8 +40,11 @@ SHIFTS = {
 
 def failed_input(record: PredictionRecord) -> None:
     """Print the error in an input's record."""
-    name, error = record["input"], record["error"]
-    fail(error if error.startswith(name) else f"{name}: {error}", record["code"])
+    fail(_named(record["input"], record["error"]), record["code"])
+
+
+def _named(name: str, error: str) -> str:
+    return error if error.startswith(name) else f"{name}: {error}"
 
 
 def store_created(store: Json) -> None:
@@ -214,7 +217,7 @@ def groups(found: list[GroupRecord], output: Path | None = None) -> None:
 
 def unreadable(name: str, error: str) -> None:
     """Warn of an input that was left out."""
-    print_error(f"Warning: skipped {error if error.startswith(name) else f'{name}: {error}'}")
+    print_error(f"Warning: skipped {_named(name, error)}")
 
 
 def namespaces(found: list[NamespaceRecord]) -> None:

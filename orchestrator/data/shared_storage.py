@@ -12,8 +12,8 @@ from workloads.errors import ExpertGateError, first_line
 
 def check_shared(store: Store) -> None:
     """Raise unless every other node can run our code and finds the same store at its path."""
-    ours = store.snapshot(0).version.checksum
-    for node, theirs in on_other_nodes(_first_checksum, store.root).items():
+    ours = store.log.origin
+    for node, theirs in on_other_nodes(_origin, store.root).items():
         if isinstance(theirs, RuntimeEnvSetupError):
             raise ExpertGateError(
                 f"The node at {node.host} cannot run this job ({summarise_error(theirs)}). "
@@ -29,5 +29,5 @@ def check_shared(store: Store) -> None:
             )
 
 
-def _first_checksum(root: PathOrUrl) -> str:
-    return Store(root).snapshot(0).version.checksum
+def _origin(root: PathOrUrl) -> str:
+    return Store(root).log.origin

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from orchestrator.context import Context
+from orchestrator.context import Context, check_positive
 from orchestrator.data.naming import UNNAMED
 from orchestrator.data.paths import check_new_folder
 from orchestrator.data.scratch import scratch_folder
@@ -19,7 +19,6 @@ from workloads.base import Sample
 from workloads.errors import ExpertGateError
 from workloads.registry import find_workload
 from workloads.rows import Rows
-from workloads.spelling import option
 
 MAX_INPUTS = 100_000
 """The search for neighbours compares every pair."""
@@ -38,8 +37,8 @@ def discover(
     store = context.store
     check_has_discovery(store)
     context.snapshot().check_not_empty()
-    if count is not None and count < 1:
-        raise ExpertGateError(f"{option('groups')} is {count}. Give 1 or more.", "invalid_option")
+    if count is not None:
+        check_positive("groups", count)
     if output:
         check_new_folder(output)
     workload = find_workload(store.manifest.workload)

@@ -3,22 +3,24 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from orchestrator.discovery.clustering import cluster
 from orchestrator.gating.kinds import gate_kind
 from orchestrator.gating.routes import Route
 from orchestrator.schemas import GroupRecord, Shift
 from orchestrator.store.records import Snapshot
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
+from workloads.base import Weights
 from workloads.registry import find_workload
 from workloads.rows import Rows
 
 MAX_COMPARED = 256
+LOADED_GATES = 16
 
 
 class Observation(NamedTuple):
@@ -52,17 +54,23 @@ def find_groups(
     count: int | None = None,
 ) -> list[Group]:
     """Group the inputs that the ensemble does not know, given their [inputs, width] features."""
+    from orchestrator.discovery.clustering import cluster  # few servers need scikit-learn
+
     kind = gate_kind(store.manifest.gates)
     stray_distance = find_workload(store.manifest.workload).stray_distance
     assert stray_distance
     novelty = torch.tensor([each.novelty for each in inputs], dtype=torch.float32)
+
+    @lru_cache(LOADED_GATES)
+    def gate_of(task: str) -> Weights:
+        return kind.load(load_weights(store, snapshot.task(task).gate))
 
     def describe(rows: Tensor) -> Group:
         members = [inputs[row] for row in rows.tolist()]
         shift: Shift = "new_task"
         if task := commonest(each.task for each in members):
             some = rows[:: math.ceil(len(rows) / MAX_COMPARED)]
-            shift = kind.shift(load_weights(store, snapshot.task(task).gate), features[some])
+            shift = kind.shift(gate_of(task), features[some])
         record: GroupRecord = {
             "group": members[0].name,
             "inputs": [each.name for each in members],

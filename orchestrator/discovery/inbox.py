@@ -48,6 +48,9 @@ class Part(StrEnum):
     """All that is left of a discarded input, so that it is not kept again."""
 
 
+KEY = re.compile(rf"[^/]+/({ID})\.({'|'.join(Part)})")
+
+
 class Entry(Settings):
     """What the server knew of an input when it kept it."""
 
@@ -107,7 +110,7 @@ def prepare_inbox(place: Location, store: Store) -> None:
     """Make an inbox for a server of this store, or check the one that is there."""
     check_has_discovery(store)
     check_persistent(root := resolve(place))
-    files, owner = files_at(root), store.snapshot(0).version.checksum.encode()
+    files, owner = files_at(root), store.log.origin.encode()
     names = [name for name in files.list("") if name[0] != "." and name != "lost+found"]
     if f"{root}/".startswith(f"{store.root}/"):
         fault = "is inside the store, which holds no inputs"
@@ -158,7 +161,7 @@ class Inbox:
         """List the inputs by id, oldest first, with what is left of discarded ones."""
         found: dict[str, dict[Part, FileInfo]] = defaultdict(dict)
         for key, info in self._bucket.walk(self._folder).items():
-            if named := re.fullmatch(rf"[^/]+/({ID})\.({'|'.join(Part)})", key):
+            if named := KEY.fullmatch(key):
                 found[named[1]][Part(named[2])] = info
         items = {
             key: Item(

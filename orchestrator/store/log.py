@@ -67,7 +67,8 @@ class Log:
         self.head = Head(0, "")
         self.deleted: set[str] = set()
         self._parse_entry(self._read(_key(0)))
-        self._origin = self.head.checksum
+        self.origin = self.head.checksum
+        """The checksum of entry 0, which identifies the store and its copies."""
         self._timelines: dict[str, Timeline] = {}
 
     @property
@@ -77,7 +78,7 @@ class Log:
 
     def timeline(self, namespace: str) -> Timeline:
         """Return a namespace's versions. Every namespace has a version 0, of no tasks."""
-        return self._timelines.get(namespace) or Timeline([Version(0, self._origin, namespace)])
+        return self._timelines.get(namespace) or Timeline([Version(0, self.origin, namespace)])
 
     @staticmethod
     def begin(files: Files, manifest: Manifest) -> bool:

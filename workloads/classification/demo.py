@@ -1,7 +1,6 @@
 """Small tasks that need no download: scikit-learn's handwritten digits, and drawn images."""
 
 import cmath
-import io
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from workloads.base import Demo
+from workloads.reading.images import to_file
 
 SIDE = 56
 PER_CLASS = 30
@@ -38,7 +38,9 @@ def write_demo(folder: Path) -> Demo:
             path.parent.mkdir(parents=True, exist_ok=True)
             image.save(path)
     example = folder / "handwritten" / "test" / "0" / f"{PER_CLASS - 1}.png"
-    unseen = {name: [_png(draw_shape(name, rng)) for _ in range(PER_CLASS)] for name in STARS}
+    unseen = {
+        name: [to_file(draw_shape(name, rng)).content for _ in range(PER_CLASS)] for name in STARS
+    }
     return Demo({"image_size": SIDE}, {name: folder / name for name in tasks}, example, unseen)
 
 
@@ -75,11 +77,6 @@ def draw_glyph(character: str, rng: random.Random) -> Image.Image:
     )
     image = image.rotate(rng.uniform(-25, 25), Image.Resampling.BICUBIC)
     return image.filter(ImageFilter.GaussianBlur(rng.uniform(1, 3))).reduce(SIDE // 8)
-
-
-def _png(image: Image.Image) -> bytes:
-    image.save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
 
 
 def _draw(
