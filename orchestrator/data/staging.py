@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.data.archives import unpack
+from orchestrator.data.downloads import download
 from orchestrator.data.scratch import scratch_folder
 from orchestrator.progress import Progress, begin
 from orchestrator.store.bucket import Bucket
-from orchestrator.store.locations import is_remote, resolve
+from orchestrator.store.locations import PathOrUrl, is_remote, resolve
 from workloads.base import Data, Sample, Workload
 from workloads.errors import ExpertGateError
 from workloads.settings import Names, Settings
@@ -79,31 +80,33 @@ class Staging:
 
     def _copy(self, source: str | PathLike[str]) -> str | PathLike[str]:
         if is_remote(source):
-            source = self._download(str(source))
+            return self._fetch(str(resolve(source)))
         path = Path(source).expanduser()
         for archive in (path, *path.parents):
             if archive.suffix.lower() == ".zip" and archive.is_file():
                 return self._unpack(archive, path.relative_to(archive))
         return source
 
-    def _download(self, url: str) -> Path:
-        begin(self._progress, f"downloading {url}")
-        scheme, _, rest = str(resolve(url)).partition("://")
+    def _fetch(self, url: str) -> Path:
+        scheme, _, rest = url.partition("://")
         name, _, key = rest.partition("/")
-        bucket, folder = Bucket(f"{scheme}://{name}"), self._cleanup.enter_context(scratch_folder())
+        bucket = Bucket(f"{scheme}://{name}")
+        for archive in (Path(key), *Path(key).parents):
+            if archive.suffix.lower() == ".zip":
+                with suppress(FileNotFoundError):  # it may be a folder's name
+                    bucket.info(str(archive))
+                    return self._unpack(f"{bucket.root}/{archive}", Path(key).relative_to(archive))
+        folder = self._cleanup.enter_context(scratch_folder())
         self._origins[f"{folder}/"] = f"{scheme}://"
-        keys = set(bucket.walk(key)) or {key}
-        # Some tools mark a folder with an empty object of its name.
-        keys -= {str(parent) for each in keys for parent in Path(each).parents}
-        files = {each: folder / name / each for each in keys if ".." not in Path(each).parts}
+        (copy := folder / name).mkdir()
         with suppress(FileNotFoundError):
-            bucket.download(files)
-            return folder / name / key
+            download(bucket, key, copy, self._progress)
+            return copy / key
         raise ExpertGateError(f"{url} does not exist. Check the address.")
 
-    def _unpack(self, path: Path, inside: Path) -> Path:
+    def _unpack(self, path: PathOrUrl, inside: Path) -> Path:
         """Unpack a zip, and return the path of its data or of a part `inside` it."""
-        begin(self._progress, f"unpacking {self.original(str(path))}")
+        begin(self._progress, f"unpacking {path}")
         folder = self._cleanup.enter_context(scratch_folder())
         self._origins[str(folder)] = str(path)
         top = unpack(path, folder)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import ray
 
+from orchestrator.data.downloads import download
 from orchestrator.data.scratch import cache_bucket, cache_root, reporting_full_cache, scratch_folder
 from orchestrator.runtime.nodes import current_node, on_other_nodes, run_on_node
 from orchestrator.store.bucket import Bucket
@@ -34,7 +35,7 @@ class SharedCache:
             return
         with scratch_folder(self.folder.name) as copy:
             if self.bucket:
-                Bucket(self.bucket).download({name: copy / name for name in self.sizes})
+                download(Bucket(self.bucket), "", copy)
             else:
                 self._fetch(copy)
             yield copy

@@ -73,8 +73,8 @@ class Checkpoint:
         """Delete it, and any others that are abandoned. A failure is left for the next time."""
         with suppress(ExpertGateError, OSError):
             bucket = Bucket(self.location)
-            for key, (_, written) in bucket.walk(FOLDER).items():
-                if key == self.key or written < datetime.now(UTC) - ABANDONED:
+            for key, info in bucket.walk(FOLDER).items():
+                if key == self.key or info.written < datetime.now(UTC) - ABANDONED:
                     bucket.delete(key)
 
 

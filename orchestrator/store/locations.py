@@ -20,6 +20,7 @@ class FileInfo(NamedTuple):
 
     size: int
     written: datetime
+    etag: str | None = None
 
 
 def is_remote(location: object) -> bool:
