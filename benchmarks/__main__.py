@@ -12,6 +12,7 @@ import typer
 from typer import Option
 
 from benchmarks.accuracy import forgetting, lifelong, paper, small_tasks, transfer
+from benchmarks.accuracy.batch_size import batch_size
 from benchmarks.accuracy.discovery import discovery
 from benchmarks.accuracy.growth import growth
 from benchmarks.accuracy.streams import image_tasks
@@ -44,6 +45,7 @@ class Part(StrEnum):
     FEW_SHOT = "few-shot"
     SIBLINGS = "siblings"
     LEFT_OUT_CLASSES = "left-out-classes"
+    BATCH_SIZE = "batch-size"
     GROWTH = "growth"
     DISCOVERY = "discovery"
     FORGETTING = "forgetting"
@@ -81,6 +83,7 @@ def accuracy(
         Part.FEW_SHOT: small_tasks.few_shot,
         Part.SIBLINGS: small_tasks.siblings,
         Part.LEFT_OUT_CLASSES: small_tasks.left_out_classes,
+        Part.BATCH_SIZE: batch_size,
         Part.GROWTH: partial(growth, names=only),
         Part.DISCOVERY: discovery,
         Part.FORGETTING: forgetting.forgetting,

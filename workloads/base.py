@@ -291,6 +291,9 @@ class FitResult:
 class Trainer(Protocol):
     """Runs gradient descent for a workload. `Workload.train` runs in every Ray Train worker."""
 
+    workers: int
+    """How many there are."""
+
     def broadcast(self, value: T) -> T:
         """Return rank 0's value in every worker. Use it on a decision that rounding could sway."""
 
@@ -481,6 +484,8 @@ class Workload(Protocol):
     """The batch size for bulk prediction."""
     has_pictures: bool = True
     """Whether any of its answers can have `pictures`."""
+    uses_gpu: bool = True
+    """Whether it runs on `workloads.hardware.best_device()`. If not, none is reserved for it."""
     layout_options: tuple[str, ...] = ()
     """Which of Data's `exclude`, `as_class` and `images` it supports. The others are refused."""
     families: Families | None = None

@@ -15,6 +15,7 @@ from orchestrator.progress import silent
 from workloads.batching import BATCH_SIZE
 from workloads.classification import tuning
 from workloads.classification.backbone import Backbone
+from workloads.classification.batch_size import BASE_BATCH
 from workloads.classification.branches import CopiedBranch
 from workloads.classification.cache import TaskCache
 from workloads.classification.features import global_pool
@@ -91,7 +92,7 @@ class _BaselineSpec(nn.Module):
         self._samples = [
             (task, row) for task, cache in caches.items() for row in cache.training.nonzero()
         ]
-        self.steps_per_epoch = math.ceil(len(self._samples) / tuning.BATCH)
+        self.steps_per_epoch = math.ceil(len(self._samples) / BASE_BATCH)
 
     @property
     def objective(self) -> nn.Module:

@@ -51,7 +51,7 @@ class StreamFeatures:
         """Tune an adapter as our experts are tuned, but on this schedule."""
         cache, depth = self._caches["train"][0], default_depth(len(self._backbone))
         branch, tuning = expert_tuning(self._backbone, cache, depth, {}, schedule)
-        TrainingLoop(silent).fit(tuning)
+        tuning.run(TrainingLoop(silent))
         return branch.adapter()
 
     def extract(self, split: str, adapter: Adapter, view: str) -> Features:

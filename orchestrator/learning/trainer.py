@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import OneCycleLR
 
@@ -36,6 +36,7 @@ class _RunState:
     early_stop_score: float
     """The best score so far, including the one before training, and the epoch that reached it."""
     early_stop_epoch: int = 0
+    steps_per_epoch: int = 0
     epoch: int = 0
     finished: bool = False
     best_score: float = -math.inf
@@ -55,12 +56,12 @@ class TrainingLoop:
     def __init__(
         self,
         progress: Progress,
-        on_epoch: Callable[[float], None] = lambda _: None,
+        on_epoch: Callable[[float], None] | None = None,
         checkpoint: Checkpoint | None = None,
     ) -> None:
         self._progress, self._on_epoch = progress, on_epoch
         grouped = dist.is_initialized()
-        self._rank, self._workers = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
+        self._rank, self.workers = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
         self._checkpoint = checkpoint if self._rank == 0 else None
         saved = self.broadcast(self._checkpoint and self._checkpoint.load()) or []
         self._saved = {run["title"]: _RunState(**run) for run in saved}
@@ -69,21 +70,30 @@ class TrainingLoop:
     def broadcast(self, value: T) -> T:
         """Return rank 0's value in every worker."""
         values = [value]
-        if self._workers > 1:
+        if self.workers > 1:
             dist.broadcast_object_list(values)
         return values[0]
 
     def fit(self, spec: TrainingSpec) -> FitResult:
         """Train the spec's objective, and leave it with the weights of its best epoch."""
+        # Every worker validates on all the samples, so that is left out where nothing reads it.
+        is_watched = spec.patience is not None or self._on_epoch is not None
+
+        def validate() -> float:
+            return self.broadcast(spec.validate()) if is_watched else 0
+
         run = self._saved.pop(spec.title, None)
-        run = run or _RunState(spec.title, self.broadcast(spec.validate()))
+        if not run or run.steps_per_epoch != spec.steps_per_epoch:  # another batch has other rates
+            run = _RunState(spec.title, validate(), steps_per_epoch=spec.steps_per_epoch)
         self._runs.append(run)
         for losses in self._epochs(spec, run):
             run.epoch += 1
             if not math.isfinite(sum(losses.values())):
                 break
-            self._on_epoch(score := self.broadcast(spec.validate()))
-            log.info("%s, epoch %d: score %.4f, losses %s", spec.title, run.epoch, score, losses)
+            score = validate()
+            log.info("%s, epoch %d: losses %s", spec.title, run.epoch, losses)
+            if self._on_epoch:
+                self._on_epoch(score)
             if score > run.best_score or spec.patience is None:
                 run.best_score, run.losses = score, losses
                 run.best_weights = copy.deepcopy(spec.objective.state_dict())
@@ -101,7 +111,9 @@ class TrainingLoop:
                 "training_failed",
             )
         spec.objective.load_state_dict(run.best_weights)
-        return FitResult(run.best_score, run.losses)
+        score = run.best_score if is_watched else self.broadcast(spec.validate())
+        log.info("%s: score %.4f", spec.title, score)
+        return FitResult(score, run.losses)
 
     def _epochs(self, spec: TrainingSpec, run: _RunState) -> Iterator[dict[str, float]]:
         """Run the remaining epochs, and yield each loss term's mean after each."""
@@ -124,14 +136,14 @@ class TrainingLoop:
             last_epoch=first - 1,
         )
         model = objective
-        if self._workers > 1:  # some backbones keep layers that only their classifier would use
+        if self.workers > 1:  # some backbones keep layers that only their classifier would use
             model = DistributedDataParallel(objective, find_unused_parameters=True)
         resumed = f", resumed after epoch {run.epoch}" if run.epoch else ""
         advance = begin(self._progress, spec.title + resumed, steps - first)
 
         for epoch in range(run.epoch, spec.epochs):
-            losses: dict[str, float] = defaultdict(float)
-            for batch in spec.batches(epoch, self._rank, self._workers):
+            totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
+            for batch in spec.batches(epoch, self._rank, self.workers):
                 terms = model(batch)
                 optimizer.zero_grad()
                 torch.stack(list(terms.values())).sum().backward()
@@ -139,7 +151,7 @@ class TrainingLoop:
                 optimizer.step()
                 schedule.step()
                 for name, term in terms.items():
-                    losses[name] += term.item() / length
+                    totals[name] = totals[name] + term.detach()  # reading it would stall a GPU
                 advance(1)
             run.latest = {"weights": objective.state_dict(), "optimizer": optimizer.state_dict()}
-            yield self.broadcast(dict(losses))
+            yield self.broadcast({name: float(total) / length for name, total in totals.items()})

@@ -141,7 +141,7 @@ class Extending:
         before = cache.adapted_features(backbone, start.adapter)
         statistics = start.prior.including(before, cache.labels, cache.training)
         branch, tuning = extension_tuning(backbone, cache, depth, self._old, statistics)
-        self._losses = self._trainer.fit(tuning).losses
+        self._losses = tuning.run(self._trainer).losses
         adapter = interpolate(start.adapter, branch.adapter(), self._share)
         after, rows = cache.adapted_features(backbone, adapter), drift_rows(len(cache.labels))
         return _Space(adapter, fit_drift(before[rows], after[rows])(start.prior))

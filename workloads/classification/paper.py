@@ -53,7 +53,7 @@ def train_copy(backbone: Backbone, cache: TaskCache, plan: Plan, trainer: Traine
     tuning = Tuning(
         tuning_title(teacher, depth), branch, cache, Examples.of(cache), schedule, teacher
     )
-    losses, result = trainer.fit(tuning).losses, tuning.evaluate()
+    losses, result = tuning.run(trainer).losses, tuning.evaluate()
     scale(branch.head, 1 / result.temperature)
     tuned = Candidate(
         result,

@@ -48,7 +48,7 @@ class Training:
 
     def __init__(self, backbone: Backbone, cache: TaskCache, plan: Plan, trainer: Trainer) -> None:
         self._backbone, self._cache, self._plan = backbone, cache, plan
-        self._fit, self._broadcast = trainer.fit, trainer.broadcast
+        self._trainer, self._broadcast = trainer, trainer.broadcast
         self._frozen = FrozenHead(backbone, cache)
         self._noise = 1 / self._frozen.result.effective_samples
         """Validation scores that differ by less than one image's worth count as equal."""
@@ -71,7 +71,7 @@ class Training:
             branch, tuning = family_tuning(
                 self._backbone, self._cache, load_adapter(plan.family.weights)
             )
-            losses, update = self._fit(tuning).losses, branch.adapter()
+            losses, update = tuning.run(self._trainer).losses, branch.adapter()
             if errs and plan.is_automatic:
                 shared = self._blend(branch, losses, "its family's adapter")
                 best = self._better(best, shared)
@@ -104,7 +104,7 @@ class Training:
             teacher = Teacher(teacher_branch(self._backbone, plan.parent, depth), plan.distillation)
         schedule = EXPERT_SCHEDULE._replace(lr=plan.lr_scale * EXPERT_SCHEDULE.lr)
         branch, tuning = expert_tuning(self._backbone, self._cache, depth, start, schedule, teacher)
-        tuned = self._blend(branch, self._fit(tuning).losses, origin)
+        tuned = self._blend(branch, tuning.run(self._trainer).losses, origin)
         return replace(tuned, inherited=bool(start), transfer="lwf" if teacher else "finetune")
 
     def _choose_start(self, depth: int) -> tuple[Adapter, str]:

@@ -1,6 +1,7 @@
 """Trains a branch, by fine-tuning or by Learning without Forgetting (Li and Hoiem, 2016)."""
 
 import copy
+import logging
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
@@ -10,12 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.transforms.v2 import RandomResizedCrop
 
+from workloads.base import FitResult, Trainer
 from workloads.batching import BATCH_SIZE
+from workloads.classification.batch_size import BASE_BATCH, device_batch, global_batch, rate_factor
 from workloads.classification.branches import Branch
 from workloads.classification.cache import TaskCache
 from workloads.classification.head import ValidationResult, validate_logits
 
-BATCH = 16
+log = logging.getLogger(__name__)
+
 LABEL_SMOOTHING = 0.1
 DISTILLATION_TEMPERATURE = 2.0
 CROP_AREA = (0.5, 1.0)
@@ -129,34 +133,49 @@ class Tuning:
         )
         self.objective = Objective(branch, examples.labels, teacher)
         self.title, self.epochs, self.patience = title, schedule.epochs, schedule.patience
-        self.steps_per_epoch = math.ceil(len(examples.rows) / BATCH)
+        self.batch = BASE_BATCH
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The number of batches that cover the examples."""
+        return math.ceil(len(self._examples.rows) / self.batch)
+
+    def run(self, trainer: Trainer) -> FitResult:
+        """Size the batch to the data and the trainer's workers, and train."""
+
+        def forward(images: int) -> object:
+            return self.objective(self._batch(torch.zeros(images).long(), torch.Generator()))
+
+        each = trainer.broadcast(device_batch(self._branch.backbone.device, forward))
+        self.batch = global_batch(len(self._examples.rows), trainer.workers * each)
+        log.info("%s, in batches of %d", self.title, self.batch)
+        return trainer.fit(self)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Return the blocks and the heads, each with their own learning rate."""
-        heads = [self._branch.head, self.objective.old_head]
+        heads, factor = [self._branch.head, self.objective.old_head], rate_factor(self.batch)
         return [
-            {"params": list(self._branch.blocks.parameters()), "lr": self._schedule.lr},
+            {"params": list(self._branch.blocks.parameters()), "lr": factor * self._schedule.lr},
             {
                 "params": [p for head in heads if head for p in head.parameters()],
-                "lr": self._schedule.head_lr,
+                "lr": factor * self._schedule.head_lr,
             },
         ]
 
     def batches(self, epoch: int, rank: int, workers: int) -> Iterator[tuple[list[Tensor], Tensor]]:
         """Yield this worker's shard of each batch, as (the branch's input, labels)."""
-        backbone, examples = self._branch.backbone, self._examples
         generator = torch.Generator().manual_seed(epoch)
-        shuffled = torch.randperm(len(examples.rows), generator=generator)
+        shuffled = torch.randperm(len(self._examples.rows), generator=generator)
         generator = torch.Generator().manual_seed(1000 * rank + epoch) if rank else generator
         for batch in shuffled.tensor_split(self.steps_per_epoch):
-            # Workers split each batch, so the global batch size is the same for any number of them.
             positions = torch.arange(rank, workers * math.ceil(len(batch) / workers), workers)
-            indices = batch[positions % len(batch)]
-            images = random_crops(
-                backbone.normalise(examples.pixels(self._cache, indices)), generator
-            )
-            labels = examples.labels[indices].to(backbone.device)
-            yield backbone.run(images, self._branch.depth), labels
+            yield self._batch(batch[positions % len(batch)], generator)
+
+    def _batch(self, indices: Tensor, generator: torch.Generator) -> tuple[list[Tensor], Tensor]:
+        backbone, examples = self._branch.backbone, self._examples
+        images = random_crops(backbone.normalise(examples.pixels(self._cache, indices)), generator)
+        labels = examples.labels[indices].to(backbone.device, non_blocking=True)
+        return backbone.run(images, self._branch.depth), labels
 
     def validate(self) -> float:
         """Return the branch's validation score."""

@@ -50,6 +50,7 @@ class Factors(Standalone):
     """Learns an environment's controllable factors from a log of transitions."""
 
     answer_key = "factors"
+    uses_gpu = False
     options = FactorOptions
     gates = GateSettings(kind="gaussian", rank=MAX_VALUES, known_quantile=0.99, lwf_threshold=0.5)
 

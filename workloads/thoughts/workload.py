@@ -46,6 +46,7 @@ class Thoughts(Standalone):
 
     has_pictures = False
     answer_key = "statement"
+    uses_gpu = False
     gates = GateSettings(
         kind="gaussian", rank=2 * MAX_VARIABLES, known_quantile=0.99, lwf_threshold=None
     )

@@ -52,6 +52,7 @@ class Video(Standalone):
     """Predicts a clip's next frames. The gates see its last frame, downsampled."""
 
     answer_key = "pictures"
+    uses_gpu = False
     options = VideoOptions
     window = 16
     # Without classes, reranking adds nothing to the gates, so only the best task's expert runs.

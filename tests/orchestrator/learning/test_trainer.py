@@ -74,3 +74,22 @@ def test_a_run_that_is_cut_short_ends_as_it_would_have(tmp_path, monkeypatch):
     assert Checkpoint.of(tmp_path, "data", Plan(depth=3)).load() is None
     next(tmp_path.rglob("*.pt")).write_bytes(b"spoiled")
     assert two_specs(first, second, Checkpoint.of(tmp_path, "data", Plan())) == whole
+
+
+def test_without_early_stopping_only_the_last_epoch_is_validated():
+    spec = Slope([0.7])
+    spec.patience = None
+    assert TrainingLoop(lambda step: None).fit(spec).score == 0.7
+    assert spec.seen == [spec.weight.item()]
+
+
+def test_a_checkpoint_of_another_batch_size_is_not_resumed(tmp_path):
+    def fit(scores, steps_per_epoch):
+        (spec := Slope(scores)).steps_per_epoch = steps_per_epoch
+        TrainingLoop(steps.append, checkpoint=Checkpoint.of(tmp_path, "data", Plan())).fit(spec)
+
+    steps = []
+    with pytest.raises(StopIteration):
+        fit([0, 0.1], 5)
+    fit([0, 0.1, 0.2, 0.3, 0.4], 2)
+    assert steps[-1] == ("climbing", 8, 8)
