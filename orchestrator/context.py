@@ -5,6 +5,7 @@ torch and Ray take seconds to import, so each method imports only what it needs.
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -46,7 +47,30 @@ class Context:
         self.location, self.at, self.namespace = location, at, check_namespace(namespace)
         self.gate_actors, self.progress = gate_actors, progress
         self._address = address or os.environ.get("RAY_ADDRESS") or None
-        self._pool: GatePool | None = None
+        self._may_use_gpu = True
+        self._pools: dict[bool, GatePool] = {}
+        """The gate actors of the blocks that are running, by whether they may use GPUs."""
+
+    @cached_property
+    def on_cpu(self) -> Context:
+        """A context on the same store and connection, in which this process uses no GPU."""
+        other = copy.copy(self)
+        other._may_use_gpu = False
+        for on_a_device in ("workload", "local_gates", "_experts"):
+            vars(other).pop(on_a_device, None)
+        return other
+
+    @property
+    def has_gpu(self) -> bool:
+        """Whether this process computes on a GPU."""
+        from workloads.hardware import best_device
+
+        return self._may_use_gpu and best_device().type == "cuda"
+
+    @property
+    def is_on_a_cluster(self) -> bool:
+        """Whether the user has named a Ray cluster to join."""
+        return self._address not in (None, "local")
 
     @cached_property
     def store(self) -> Store:
@@ -58,15 +82,19 @@ class Context:
         """The store's workload, with its shared model loaded."""
         begin(self.progress, "loading the model")
         from orchestrator.store.tensors import load_workload
+        from workloads.hardware import allowing_gpu
 
-        return load_workload(self.store)
+        with allowing_gpu(self._may_use_gpu):
+            return load_workload(self.store)
 
     @cached_property
     def local_gates(self) -> Router:
         """The gates, held in this process."""
         from orchestrator.gating.router import Router
+        from workloads.hardware import allowing_gpu
 
-        return Router(self.store.root)
+        with allowing_gpu(self._may_use_gpu):
+            return Router(self.store.root)
 
     def snapshot(self) -> Snapshot:
         """Return the version in use: `at`, or else the latest."""
@@ -87,57 +115,85 @@ class Context:
         begin(self.progress, "creating the store")
         from orchestrator.gating.kinds import gate_kind
         from orchestrator.store.tensors import serialise
+        from workloads.hardware import allowing_gpu
 
-        shared = find_workload(workload).found(options)
+        with allowing_gpu(False):
+            shared = find_workload(workload).found(options)
         gate_kind(shared.gates)  # refuses a kind that does not exist
         self.store = Store.create(
             self.location, workload, shared.settings, serialise(shared.weights), shared.gates
         ).in_namespace(self.namespace)
 
+    def check_gpu(self) -> None:
+        """Raise unless this process can use a GPU."""
+        from workloads.hardware import gpu_fault
+
+        if fault := gpu_fault():
+            raise ExpertGateError(
+                f"This machine has no GPU that can be used ({fault}). Leave out {option('gpu')}, "
+                f"or use a cluster's with {option('workers')}.",
+                "insufficient_resources",
+            )
+
+    def check_workers(self, number: int, gpu: bool | None) -> None:
+        """On a connected cluster that cannot grow, refuse workers that cannot fit."""
+        from orchestrator.runtime.nodes import is_autoscaled, nodes_in_use
+        from orchestrator.runtime.workers import plan_workers
+
+        if not is_autoscaled():
+            plan_workers(number, self._wants_gpu(gpu), nodes_in_use())
+
     @contextmanager
     def workers(self, number: int, gpu: bool | None) -> Iterator[Workers]:
-        """Connect to Ray for a block and plan a job's workers, or refuse what cannot fit."""
+        """Connect to Ray for a block, and find room for a job's workers or else refuse."""
         check_positive("workers", number)
-        with self._connected():
-            from orchestrator.runtime.nodes import max_cluster
-            from orchestrator.runtime.workers import plan_workers
+        with self.connected():
+            from orchestrator.runtime.workers import acquire_workers
 
-            yield plan_workers(number, gpu, max_cluster())
+            yield acquire_workers(number, self._wants_gpu(gpu), self.progress)
 
     @contextmanager
-    def gate_pool(self) -> Iterator[GatePool]:
+    def gate_pool(self, gpu: bool = True) -> Iterator[GatePool]:
         """Connect to Ray for a block, and provide the gate actors. Nested blocks share them."""
-        if self._pool is not None:
-            yield self._pool
+        if (gpu := gpu and self._wants_gpu(None) is not False) in self._pools:
+            yield self._pools[gpu]
             return
-        with self._connected():
+        with self.connected():
             from orchestrator.data.shared_storage import check_shared
             from orchestrator.gating.actors import GatePool
 
+            check_shared(self.store)
+            self._pools[gpu] = GatePool(self.store.root, self.gate_actors, gpu=gpu)
             try:
-                check_shared(self.store)
-                self._pool = GatePool(self.store.root, self.gate_actors)
-                yield self._pool
+                yield self._pools[gpu]
             finally:
-                self._pool = None
+                del self._pools[gpu]
 
     @contextmanager
     def predictor(self) -> Iterator[Predictor]:
         """Provide a Predictor. It uses the gate actors only if the user has asked for a cluster."""
         snapshot = self.snapshot()
         snapshot.check_not_empty()
-        on_ray = self._pool or self._address or self.gate_actors
-        with self.gate_pool() if on_ray else nullcontext(self.local_gates) as gates:
+        on_ray = self._pools or self._address or self.gate_actors
+        source = self.gate_pool(self._may_use_gpu) if on_ray else nullcontext(self.local_gates)
+        with source as gates:
             from orchestrator.inference.predictor import Predictor
 
             yield Predictor(snapshot, gates, self._experts)
 
     @contextmanager
-    def _connected(self) -> Iterator[None]:
+    def connected(self) -> Iterator[None]:
+        """Connect to Ray for a block."""
         from orchestrator.runtime.cluster import connected
 
         with connected(self._address, self.progress):
             yield
+
+    def _wants_gpu(self, gpu: bool | None) -> bool | None:
+        """By default, a workload that has no use for a GPU is given none."""
+        if gpu is None and Store.exists(self.location):
+            return None if find_workload(self.store.manifest.workload).uses_gpu else False
+        return gpu
 
     @cached_property
     def _experts(self) -> ExpertCache:

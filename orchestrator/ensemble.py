@@ -264,7 +264,7 @@ class Ensemble:
         lists that many answers. `workers` distributes the inputs with Ray Data. The other options
         are the fields of ReadOptions.
         """
-        context = self._context
+        context = self._context.on_cpu if gpu is False else self._context
         snapshot = context.snapshot()
         snapshot.check_not_empty()
         named = [task] if isinstance(task, str) else list(task or ())
@@ -287,15 +287,19 @@ class Ensemble:
             staging = stack.enter_context(staged(workload, options, context.progress))
             samples = staging.inputs(workload, flatten(inputs))
             if workers is None:
+                if gpu:
+                    context.check_gpu()
                 predictor = stack.enter_context(context.predictor())
                 records = predictor.stream(samples, asked)
             else:
                 from orchestrator.inference.bulk import BulkPrediction
 
                 planned = stack.enter_context(context.workers(workers, gpu))
-                stack.enter_context(context.gate_pool())
-                bulk = BulkPrediction(self.path, snapshot.version, context.gate_actors, asked)
-                records = bulk.stream(samples, planned)
+                stack.enter_context(context.gate_pool(planned.gpu_share > 0))
+                bulk = BulkPrediction(
+                    self.path, snapshot.version, context.gate_actors, asked, planned
+                )
+                records = bulk.stream(samples, context.progress)
             advance = begin(context.progress, "predicting")
             for record in records:
                 advance(1)
@@ -391,11 +395,15 @@ class Ensemble:
             claimed_port,
             running,
         )
+        from orchestrator.serving.sizing import acquire_replicas
 
         check_settings(settings, host)
-        with claimed_port(host, port) as port, context.gate_pool(), claimed_cluster():
-            begin(context.progress, "starting Ray Serve")
-            with running(settings, host, port) as url:
+        with claimed_port(host, port) as port, context.connected(), claimed_cluster():
+            plan = acquire_replicas(settings, context.progress)
+            with (
+                context.gate_pool(plan.gpus > 0),
+                running(settings, plan, host, port, context.progress) as url,
+            ):
                 yield url
 
     @contextmanager

@@ -233,7 +233,9 @@ def serve(
     ] = None,
     gpus: Annotated[
         float | None,
-        Option(min=0, max=1, metavar="SHARE", help="Of a GPU, for each replica. Default: 0.25."),
+        Option(
+            min=0, max=1, metavar="SHARE", help="Of a GPU, for each replica. Default: spread them."
+        ),
     ] = None,
     cache_mb: Annotated[
         int, Option(min=1, metavar="N", help="Memory for experts, in each replica.")

@@ -47,7 +47,7 @@ GateActors = Annotated[
     Option(min=1, max=256, metavar="N", help="Actors that hold the gates. Default: one a node."),
 ]
 Gpu = Annotated[
-    bool | None, Option(help="Give each worker a GPU. Default: if the cluster has any.")
+    bool | None, Option(help="Use GPUs: one for each worker. Default: if there are any.")
 ]
 At = Annotated[int | None, Option(min=0, metavar="N", help="Use this version of the store.")]
 Against = Annotated[

@@ -11,7 +11,7 @@ from orchestrator.store.locations import is_remote
 from workloads.errors import ExpertGateError
 
 PATHS = ("store", "data", "inputs", "output", "pictures", "weights", "images", "inbox")
-PASSED_ON = ("EXPERTGATE_STORE", "EXPERTGATE_NAMESPACE")
+PASSED_ON = ("EXPERTGATE_STORE", "EXPERTGATE_NAMESPACE", "EXPERTGATE_WAIT_MINUTES")
 
 
 def check_submission(commands: Any, arguments: Sequence[str]) -> dict[str, str]:

@@ -26,8 +26,9 @@ from orchestrator.gating.router import Router, TopK, search_indexes
 from orchestrator.gating.routes import TOP_K, Route, Scope, Score
 from orchestrator.runtime.code import code_digest
 from orchestrator.runtime.errors import raise_remote
-from orchestrator.runtime.internals import free_gpus
-from orchestrator.runtime.nodes import Node, alive_nodes, current_node, node_affinity
+from orchestrator.runtime.gpus import POOL_SHARE, UNITS, rounded_down, use_reserved_gpu
+from orchestrator.runtime.internals import free_gpus, local_cpus
+from orchestrator.runtime.nodes import Node, alive_nodes, current_node, lasting_nodes, node_affinity
 from orchestrator.store.locations import PathOrUrl
 from orchestrator.store.records import Version
 from workloads.errors import ExpertGateError
@@ -36,7 +37,6 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 NAMESPACE = "expertgate"
-GPU_SHARE = 0.05
 MAX_THREADS = 8
 IDLE_SECONDS = 600
 TIMEOUT_SECONDS = 600
@@ -63,8 +63,11 @@ Actors = Mapping[str, Any]
 class GateActor:
     """Holds one shard of the gates. It outlives the job that made it, and exits once idle."""
 
-    def __init__(self, root: PathOrUrl, threads: int, idle_seconds: float) -> None:
-        self._threads, self._router = threads, Router(root)
+    def __init__(self, root: PathOrUrl, on_node: int, idle_seconds: float) -> None:
+        """It is one of `on_node` actors that share this node's cores."""
+        use_reserved_gpu()
+        self._threads = max(1, min(MAX_THREADS, local_cpus() // on_node))
+        self._router = Router(root)
         self.keep_alive()
         handle = ray.get_runtime_context().current_actor
         threading.Thread(target=self._expire, args=(handle, idle_seconds), daemon=True).start()
@@ -137,7 +140,10 @@ class _ScatterGather:
 
 
 class GatePool:
-    """`Gates` in actors: by default one on each GPU node or, with none, one on each node."""
+    """`Gates` in actors: by default one on each GPU node or, with none, one on each node.
+
+    An actor keeps its node up, so under an autoscaler they go only on nodes that stay anyway.
+    """
 
     def __init__(
         self,
@@ -145,10 +151,11 @@ class GatePool:
         count: int | None = None,
         idle_seconds: float = IDLE_SECONDS,
         serving: bool = False,
+        gpu: bool = True,
     ) -> None:
         """Find or start the actors. A `serving` pool's batches get the actors' reserved threads."""
         self._root, self._count, self._idle_seconds = root, count, idle_seconds
-        self._group = SERVING if serving else None
+        self._group, self._gpu = SERVING if serving else None, gpu
         self._avoided_until: dict[str, float] = {}
         self.actors = self._find_or_start()
 
@@ -219,16 +226,20 @@ class GatePool:
 
     def _placement(self) -> dict[str, Node]:
         """Map actor names to nodes. Callers with the same store, code and count get the same."""
-        nodes, now = alive_nodes(), time.monotonic()
+        is_lasting = self._group == SERVING or not self._count  # a command's actors soon expire
+        nodes, now = lasting_nodes() if is_lasting else alive_nodes(), time.monotonic()
         # With no other node left, try the avoided ones: the failure may have been another job's.
         nodes = [node for node in nodes if self._avoided_until.get(node.id, 0) <= now] or nodes
+        nodes = [node if self._gpu else node._replace(gpus=0) for node in nodes]
         nodes = [node for node in nodes if node.gpus] or nodes
         store = hashlib.sha256(str(self._root).encode()).hexdigest()[:16]
         prefix, count = f"gates-{store}-{code_digest()[:8]}", self._count or "each"
         placement = {}
         for number in range(self._count or len(nodes)):
             on_node, index = divmod(number, len(nodes))
-            placement[f"{prefix}-{nodes[index].id[:12]}-{on_node + 1}-of-{count}"] = nodes[index]
+            node = nodes[index]
+            device = "gpu" if node.gpus else "cpu"
+            placement[f"{prefix}-{node.id[-12:]}-{device}-{on_node + 1}-of-{count}"] = node
         return placement
 
     def _find_or_start(self) -> Actors:
@@ -236,10 +247,11 @@ class GatePool:
         placement, free, here, actors = self._placement(), free_gpus(), current_node(), {}
         remote: Any = ray.remote  # its annotations lack concurrency groups
         for name, node in sorted(placement.items(), key=lambda item: item[1].id != here):
-            # With no share of a GPU left, a CPU is better than a wait that may never end.
-            gpus = GPU_SHARE if free.get(node.id, 0) >= GPU_SHARE else 0
-            free[node.id] = free.get(node.id, 0) - gpus
-            threads = min(MAX_THREADS, node.cpus // list(placement.values()).count(node))
+            on_node = list(placement.values()).count(node)
+            share = max(1 / UNITS, rounded_down(POOL_SHARE / on_node)) if node.gpus else 0
+            if share > free.get(node.id, 0):  # a CPU is better than a wait that may never end
+                log.warning("The GPUs at %s are full. A new gate actor there uses CPUs.", node.host)
+                share = 0
             actors[name] = (
                 remote(concurrency_groups=CONCURRENCY)(GateActor)
                 .options(
@@ -248,10 +260,10 @@ class GatePool:
                     lifetime="detached",
                     get_if_exists=True,
                     num_cpus=0,  # leaves every CPU free for training
-                    num_gpus=gpus,
+                    num_gpus=share,
                     scheduling_strategy=node_affinity(node.id),
                 )
-                .remote(self._root, max(1, threads), self._idle_seconds)
+                .remote(self._root, on_node, self._idle_seconds)
             )
         log.info("Using the gate actors %s", ", ".join(actors))
         return actors

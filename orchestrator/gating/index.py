@@ -17,7 +17,6 @@ from orchestrator.gating.kinds.base import GateKind, GateStack
 from orchestrator.gating.routes import TOP_K, Score
 from orchestrator.store.records import Task
 from orchestrator.store.store import Store
-from workloads.hardware import best_device
 
 MAX_FULL_SCAN = 128
 """With more gates than this, a CPU shortlists them on coarse copies first."""
@@ -119,8 +118,8 @@ def _shortlists(coarse_errors: Tensor) -> Tensor:
 class IndexBuilder:
     """Builds indexes from a store. What an index in use already holds is shared, not read again."""
 
-    def __init__(self, store: Store, kind: GateKind) -> None:
-        self._store, self._kind, self._device = store, kind, best_device()
+    def __init__(self, store: Store, kind: GateKind, device: torch.device) -> None:
+        self._store, self._kind, self._device = store, kind, device
         self._lock = threading.Lock()
         self._gates: WeakValueDictionary[str, _PackedGate] = WeakValueDictionary()
         self._pages: WeakValueDictionary[object, GateStack] = WeakValueDictionary()

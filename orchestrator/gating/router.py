@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar, cast
 
+import torch
 from cachetools import LRUCache, cachedmethod
 from torch import Tensor
 
@@ -25,6 +26,7 @@ from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
 from workloads.base import Weights
 from workloads.errors import ExpertGateError
+from workloads.hardware import best_device
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -52,7 +54,7 @@ class Router:
 
     def __init__(self, root: PathOrUrl) -> None:
         """Reads nothing yet: in an actor, a store that cannot be read would look like a crash."""
-        self._root = root
+        self._root, self._device = root, best_device()
         self._cache: _GateCache | None = None
 
     def load(self, version: Version) -> None:
@@ -103,7 +105,7 @@ class Router:
         with suppress(ExpertGateError):
             if (cache := self._cache) and cache.of(version).snapshot(version):
                 return cache
-        cache = _GateCache(Store(self._root))  # another store may have been put in its place
+        cache = _GateCache(Store(self._root), self._device)  # another store may be in its place
         cache.of(version).snapshot(version)
         self._cache = cache
         return cache
@@ -119,9 +121,9 @@ def search_indexes(
 class _GateCache:
     """What a router keeps of one store. All that is costly is keyed by file, to outlast commits."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, device: torch.device) -> None:
         self.kind = gate_kind(store.manifest.gates)
-        self._store, self._builder = store, IndexBuilder(store, self.kind)
+        self._store, self._builder = store, IndexBuilder(store, self.kind, device)
         self._lock = threading.Condition()
         self._namespaces: dict[str, _NamespaceCache] = {}
         self._weights: LRUCache[Any, Weights] = LRUCache(LOADED_GATES)

@@ -8,6 +8,7 @@ from orchestrator.gating.actors import GatePool
 from orchestrator.inference.experts import ExpertCache
 from orchestrator.inference.options import PredictOptions
 from orchestrator.inference.predictor import Predictor
+from orchestrator.progress import Progress
 from orchestrator.runtime.ray_data import map_batches
 from orchestrator.runtime.workers import Workers
 from orchestrator.schemas import PredictionRecord
@@ -29,16 +30,18 @@ class BulkPrediction:
     version: Version
     gate_actors: int | None
     options: PredictOptions
+    workers: Workers
 
-    def stream(self, samples: Iterable[Sample], workers: Workers) -> Iterator[PredictionRecord]:
+    def stream(self, samples: Iterable[Sample], progress: Progress) -> Iterator[PredictionRecord]:
         """Yield a record for each sample, in order."""
-        batches = map_batches(workers, self._open, self._predict, batched(samples, BATCH))
-        return chain.from_iterable(batches)
+        batches = batched(samples, BATCH)
+        results = map_batches(self.workers, progress, self._open, self._predict, batches)
+        return chain.from_iterable(results)
 
     def _open(self) -> Predictor:
         store = Store(self.root, self.version.namespace)
         experts = ExpertCache(store, load_workload(store))
-        gates = GatePool(self.root, self.gate_actors)
+        gates = GatePool(self.root, self.gate_actors, gpu=self.workers.gpu_share > 0)
         return Predictor(store.snapshot(self.version.number), gates, experts)
 
     def _predict(self, predictor: Predictor, batch: Sequence[Sample]) -> list[PredictionRecord]:

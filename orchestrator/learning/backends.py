@@ -44,18 +44,21 @@ StartBackend = Callable[[Context, LearnOptions], AbstractContextManager[Backend]
 @contextmanager
 def ray_backend(context: Context, options: LearnOptions) -> Iterator[Backend]:
     """Use the gate actors, Ray Data and Ray Train."""
-    with context.gate_pool() as gates, context.workers(options.workers, options.gpu) as workers:
-        import torch
-
+    with (
+        context.workers(options.workers, options.gpu) as workers,
+        context.gate_pool(workers.gpu_share > 0) as gates,
+    ):
         from orchestrator.learning.ray_train import RayTrain
         from orchestrator.store.tensors import load_workload
 
         root, mapper = context.store.root, in_process(context.workload)
         # Starting Ray Data takes seconds, so it is used only if it brings more than we have here.
-        if workers.number > 1 or (workers.gpu and not torch.cuda.is_available()):
+        if workers.number > 1 or (workers.uses_gpu and not context.has_gpu):
             from orchestrator.runtime.ray_data import map_batches
 
-            mapper = partial(map_batches, workers, lambda: load_workload(Store(root)))
+            mapper = partial(
+                map_batches, workers, context.progress, lambda: load_workload(Store(root))
+            )
         yield Backend(gates, mapper, RayTrain(root, workers))
 
 

@@ -57,6 +57,8 @@ def learn_tasks(
     A task that the store already has, from the same data, is yielded as `unchanged`.
     """
     context.check_writable()
+    if options.gpu is False or context.is_on_a_cluster:  # where the command has reserved no GPU
+        context = context.on_cpu
     if options.extend:
         yield from _extend_tasks(context, sources, options, confirm, warn, start_backend)
         return
@@ -71,7 +73,7 @@ def learn_tasks(
     options.check(old.keys() - islice(sources, 1))  # later tasks have these parents and more
 
     with ExitStack() as stack:
-        _reserve_workers(stack, context, options)
+        _check_workers(stack, context, options)
         workload = find_workload(context.store.manifest.workload if exists else DEFAULT_WORKLOAD)
         staging = stack.enter_context(staged(workload, options, context.progress))
         data, surveys = {}, {}
@@ -122,7 +124,7 @@ def _extend_tasks(
     from orchestrator.learning.learner import NewTask
 
     with ExitStack() as stack:
-        _reserve_workers(stack, context, options)
+        _check_workers(stack, context, options)
         workload, changes = type(context.workload), []
         staging = stack.enter_context(staged(workload, options, context.progress))
         for name, source in sources.items():
@@ -151,10 +153,11 @@ def _extend_tasks(
             yield {**_record(task, learned, staging), "extension": change.record}
 
 
-def _reserve_workers(stack: ExitStack, context: Context, options: LearnOptions) -> None:
+def _check_workers(stack: ExitStack, context: Context, options: LearnOptions) -> None:
     """One CPU worker always fits, so in that case a fault in the data need not wait for Ray."""
     if options.workers > 1 or options.gpu:
-        stack.enter_context(context.workers(options.workers, options.gpu))
+        stack.enter_context(context.connected())
+        context.check_workers(options.workers, options.gpu)
 
 
 def _record(task: "NewTask", learned: "Learned", staging: Staging) -> TaskRecord:

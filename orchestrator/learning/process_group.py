@@ -6,13 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import ray
-import torch
 import torch.distributed as dist
 from ray.train import get_context
 from ray.train.collective import broadcast_from_rank_zero
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from orchestrator.runtime.addresses import family, is_loopback
+from orchestrator.runtime.nodes import current_node
+from workloads.hardware import best_device
+
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+"""Each library picks its own interface, and NCCL avoids loopback."""
 
 
 @contextmanager
@@ -27,7 +31,8 @@ def process_group() -> Iterator[int]:
         yield rank
         return
     if is_loopback(host := ray.util.get_node_ip_address()):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", min(socket.if_nameindex())[1])
+        for variable in INTERFACE_VARIABLES:
+            os.environ.setdefault(variable, min(socket.if_nameindex())[1])
     if rank == 0:
         listener = socket.create_server((host, 0), family=family(host))
         port = broadcast_from_rank_zero((host, listener.getsockname()[1]))[1]
@@ -35,9 +40,16 @@ def process_group() -> Iterator[int]:
     else:
         host, port = broadcast_from_rank_zero(("", 0))
         store = TCPStore(host, port, size)
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    dist.init_process_group(_backend(store, rank, size), store=store, rank=rank, world_size=size)
     try:
         yield rank
     finally:
         dist.destroy_process_group()
+
+
+def _backend(store: TCPStore, rank: int, size: int) -> str:
+    """Use NCCL if each worker has a GPU to itself. It refuses two on one, which gloo does not."""
+    own = f"{current_node()} {ray.get_gpu_ids()}" if best_device().type == "cuda" else ""
+    store.set(f"gpu {rank}", own)
+    gpus = {store.get(f"gpu {other}") for other in range(size)} - {b""}
+    return "cpu:gloo,cuda:nccl" if len(gpus) == size else "gloo"

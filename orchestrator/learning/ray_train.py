@@ -18,7 +18,7 @@ from orchestrator.learning.process_group import process_group
 from orchestrator.learning.ray_tune import search
 from orchestrator.learning.trainer import TrainingLoop
 from orchestrator.progress import Progress, begin, silent
-from orchestrator.runtime.internals import torch_trainer
+from orchestrator.runtime.internals import could_not_start_workers, torch_trainer
 from orchestrator.runtime.relay import Relay
 from orchestrator.runtime.workers import Workers
 from orchestrator.store.locations import PathOrUrl
@@ -28,7 +28,8 @@ from workloads.base import Plan, Trained
 from workloads.errors import ExpertGateError, first_line
 from workloads.spelling import command_line_spelling
 
-RESTARTS = 3
+RETRIES: dict[str, Any] = {"max_failures": 3, "controller_failure_limit": 1}
+"""Train would try for ever to start workers that have no room, and say nothing."""
 
 
 class RayTrain:
@@ -62,7 +63,10 @@ class RayTrain:
         with share_cache(folder) as cache:
             best = search(self._root, cache, plans, self._workers, progress) if plans[1:] else 0
             checkpoint = Checkpoint.of(self._root, cache_digest, plans[best])
-            outcome = self._train(cache, plans[best], checkpoint, progress)
+            outcome = None
+            while outcome is None:
+                with self._workers.available(progress):
+                    outcome = self._train(cache, plans[best], checkpoint, progress)
         if isinstance(outcome, ExpertGateError):
             checkpoint.discard()
             raise outcome
@@ -70,7 +74,8 @@ class RayTrain:
 
     def _train(
         self, cache: SharedCache, plan: Plan, checkpoint: Checkpoint, progress: Progress
-    ) -> Trained | ExpertGateError:
+    ) -> Trained | ExpertGateError | None:
+        """Returns None if the workers' resources were lost, or were taken by another job."""
         workers = self._workers
         begin(progress, f"waiting for Ray Train to start {workers}")
         trainer = torch_trainer(
@@ -85,20 +90,22 @@ class RayTrain:
             },
             scaling_config=ScalingConfig(
                 num_workers=workers.number,
-                use_gpu=workers.gpu,
-                resources_per_worker=workers.resources,
+                use_gpu=workers.gpu_share > 0,
+                resources_per_worker=workers.demand.resources,
             ),
             # Train resumes any run whose name it finds, so each gets a folder of its own.
             run_config=RunConfig(
                 name=cache.folder.name,
                 storage_path=tempfile.mkdtemp(prefix="train-", dir=cache.folder),
-                failure_config=FailureConfig(max_failures=RESTARTS),
+                failure_config=FailureConfig(**RETRIES),
             ),
         )
         try:
             with self._relay.receiving(progress), _interruptible():
                 outcome: Trained | ExpertGateError = trainer.fit().return_value
         except TrainingFailedError as error:
+            if could_not_start_workers(error):
+                return None
             cause = next(iter(getattr(error, "worker_failures", {}).values()), error)
             raise ExpertGateError(
                 f"Ray Train failed ({first_line(cause)}). The task was not added. "

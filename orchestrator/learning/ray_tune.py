@@ -35,7 +35,7 @@ def search(
     """Try each plan on the same cache, with one worker each, and return the index of the best."""
     trial = tune.with_parameters(_trial, root=root, cache=cache, plans=plans, workers=workers)
     tuner = tune.Tuner(
-        tune.with_resources(trial, workers.resources),
+        tune.with_resources(trial, workers.demand.resources),
         param_space={"plan": tune.grid_search(range(len(plans)))},
         tune_config=tune.TuneConfig(
             metric="score",
@@ -54,7 +54,8 @@ def search(
     # Tune would take Ctrl-C as a request for the best so far, and write TensorBoard logs.
     # It prints tables to standard output even at verbose=0.
     quiet = {"TUNE_DISABLE_SIGINT_HANDLER": "1", "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1"}
-    with environment(**quiet), redirect_stdout(io.StringIO()):
+    one = workers._replace(number=1, padded_gpus=0)
+    with one.available(progress), environment(**quiet), redirect_stdout(io.StringIO()):
         results: Any = tuner.fit()
     if results.errors:
         raise_remote(

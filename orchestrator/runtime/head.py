@@ -1,4 +1,4 @@
-"""The process that runs a private Ray: `python -m orchestrator.runtime.head`.
+"""The process that runs a private Ray: `python -m orchestrator.runtime.head OPTIONS`.
 
 It prints the cluster's address, and adds a node for each line of its standard input. When that
 closes, it ends everything that it started. It closes however the parent ends, kill -9 included.
@@ -27,8 +27,12 @@ def main() -> None:
         prefix="expertgate-", dir="/tmp", ignore_cleanup_errors=True
     ) as folder:
         try:
-            with internals.without_usage_reporting(jobs := "--jobs" in sys.argv):
-                address = internals.start_head(folder, dashboard=jobs)
+            options = json.loads(sys.argv[1])
+            with (
+                internals.without_usage_reporting(options["jobs"]),
+                internals.with_autoscaler(options["autoscaler"], folder),
+            ):
+                address = internals.start_head(folder, options["jobs"], options["cpus"])
             print(address, internals.dashboard_url(), file=report, flush=True)
             for line in sys.stdin:
                 pid = internals.start_node(address, folder, json.loads(line))

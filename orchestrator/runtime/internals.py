@@ -5,11 +5,13 @@ that cap; tests/orchestrator/runtime/test_launcher.py watches the result from ou
 local, so that a process loads only the Ray libraries that it uses.
 """
 
+import json
 import re
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import ray
 
@@ -50,10 +52,29 @@ def without_usage_reporting(jobs: bool) -> AbstractContextManager[None]:
     return _patched(services, "start_ray_process", start_process)
 
 
-def start_head(folder: str, dashboard: bool) -> str:
+def with_autoscaler(config: dict[str, Any] | None, folder: str) -> AbstractContextManager[None]:
+    """Have `ray.init` start an autoscaler on this config or, without one, none at all."""
+    from ray._private import node, services
+
+    if config is None:
+        return _patched(node.Node, "start_monitor", lambda _: None)
+    start: Any = services.start_monitor
+
+    def start_monitor(address: str, *rest: Any, **options: Any) -> Any:
+        provider = config["provider"] | {"gcs_address": address}
+        (file := Path(folder, "autoscaler.json")).write_text(
+            json.dumps(config | {"provider": provider})
+        )
+        return start(address, *rest, **options | {"autoscaling_config": str(file)})
+
+    return _patched(services, "start_monitor", start_monitor)
+
+
+def start_head(folder: str, dashboard: bool, cpus: int | None) -> str:
     """Start a head that keeps its files in `folder`, and return its address."""
     ray.init(
         "local",
+        num_cpus=cpus,
         include_dashboard=dashboard,
         log_to_driver=False,
         _temp_dir=folder,
@@ -106,10 +127,83 @@ def dashboard_url() -> str:
     return ray._private.worker.get_dashboard_url() or ""
 
 
-def autoscaler_groups() -> list[tuple[Any, int]]:
-    """Return each node group's resources and its most nodes (negative: no limit), if reported."""
-    config = ray._private.state.state.get_cluster_config()
-    return [(g.resources, g.max_count) for g in config.node_group_configs] if config else []
+class AutoscalerReport(NamedTuple):
+    """What the autoscaler said after its last round."""
+
+    round: float
+    """It differs for each round."""
+    starting: int
+    """How many nodes it has asked for, and does not have yet."""
+    failure: str = ""
+    """Why the provider did not give one."""
+
+
+def autoscaler_report(since: float = 0) -> AutoscalerReport | None:
+    """Return its report, with any failure since that time, or None if no autoscaler runs.
+
+    It never reports its limits. Version 2 is what `ray up` and KubeRay run. Version 1 also runs on
+    a cluster that was started by hand, where it only watches.
+    """
+    from ray.autoscaler.v2.utils import is_autoscaler_v2
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
+    from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+    client = internal_kv_get_gcs_client()
+    if is_autoscaler_v2(fetch_from_server=True):
+        state = GetClusterStatusReply.FromString(client.get_cluster_status()).autoscaling_state
+        requested = sum(request.count for request in state.pending_instance_requests)
+        failures = [
+            each.reason or f"the provider gave no {each.ray_node_type_name} node"
+            for each in state.failed_instance_requests
+            if each.failed_ts >= int(since)
+        ]
+        return AutoscalerReport(
+            state.last_seen_cluster_resource_state_version,
+            requested + len(state.pending_instances),
+            *failures[:1],
+        )
+    key = ray._private.ray_constants.DEBUG_AUTOSCALING_STATUS.encode()
+    status = json.loads(client.internal_kv_get(key, None) or "{}")
+    report = status.get("autoscaler_report")
+    if not report or all(kind.startswith("node_") for kind in report["active_nodes"]):
+        return None
+    failures = [
+        kind["unavailable_node_information"]["description"]
+        for kind in report["node_availability_summary"]["node_availabilities"].values()
+        if not kind["is_available"] and kind["last_checked_timestamp"] >= since
+    ]
+    starting = len(report["pending_nodes"]) + sum(report["pending_launches"].values())
+    return AutoscalerReport(status["time"], starting, *failures[:1])
+
+
+class ServeReplica(NamedTuple):
+    """A running replica of any Ray Serve deployment."""
+
+    deployment: str
+    node: str
+    gpus: dict[int, float]
+    """Its share of each of the node's GPUs, by index."""
+
+
+def serve_replicas() -> list[ServeReplica]:
+    """Return the cluster's replicas. Ray's public calls give only a node's total of GPUs."""
+    from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
+
+    table = ray._private.state.state._connect_and_get_accessor().get_actor_table(None, "ALIVE")
+    return [
+        ServeReplica(
+            actor.class_name.rpartition(":")[2],
+            actor.address.node_id.hex(),
+            {
+                gpu.index: gpu.quantity
+                for resource in actor.resource_mapping
+                if resource.name == "GPU"
+                for gpu in resource.resource_ids
+            },
+        )
+        for actor in map(ActorTableData.FromString, table)
+        if actor.class_name.startswith("ServeReplica:")
+    ]
 
 
 def free_gpus() -> dict[str, float]:
@@ -141,6 +235,13 @@ def torch_trainer(*arguments: Any, **options: Any) -> Any:
     trainer: Any = Trainer(*arguments, **options)
     trainer.backend_config = BackendConfig()  # which also spares the controller importing torch
     return trainer
+
+
+def could_not_start_workers(error: Exception) -> bool:
+    """Whether Train failed because its workers' resources were not free in time."""
+    from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
+
+    return isinstance(getattr(error, "controller_failure", None), WorkerGroupStartupTimeoutError)
 
 
 def serve_http_host() -> str:

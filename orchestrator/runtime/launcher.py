@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from workloads.errors import ExpertGateError
 from workloads.spelling import option
@@ -29,25 +30,29 @@ class PrivateRay:
     dashboard: str = ""
     """HOST:PORT, if it takes jobs."""
 
-    def add_node(self, cpus: int, gpus: int = 0) -> int:
+    def add_node(self, cpus: int, gpus: int = 0, **options: Any) -> int:
         """Add a node on this machine that declares these resources. Returns its raylet's PID."""
         assert self._head.stdin
         assert self._head.stdout
-        print(json.dumps({"num_cpus": cpus, "num_gpus": gpus}), file=self._head.stdin, flush=True)
+        options |= {"num_cpus": cpus, "num_gpus": gpus}
+        print(json.dumps(options), file=self._head.stdin, flush=True)
         return int(self._head.stdout.readline())
 
 
 @contextmanager
-def private_ray(jobs: bool = False) -> Iterator[PrivateRay]:
-    """Start a cluster of one node, with the Jobs API if that is wanted.
+def private_ray(
+    jobs: bool = False, cpus: int | None = None, autoscaler: dict[str, Any] | None = None
+) -> Iterator[PrivateRay]:
+    """Start a cluster of one node, with the Jobs API or an autoscaler's config if that is wanted.
 
     It runs in a process and a session of its own, so that its settings do not leak into the
     caller's environment and Ctrl-C reaches only the caller.
     """
+    options = json.dumps({"jobs": jobs, "cpus": cpus, "autoscaler": autoscaler})
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
-            [sys.executable, "-P", "-m", "orchestrator.runtime.head", *["--jobs"] * jobs],
+            [sys.executable, "-P", "-m", "orchestrator.runtime.head", options],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,

@@ -12,6 +12,7 @@ import ray
 import ray.data
 from ray import cloudpickle
 
+from orchestrator.progress import Progress
 from orchestrator.runtime.cluster import silenced_logs
 from orchestrator.runtime.errors import raise_remote
 from orchestrator.runtime.workers import Workers
@@ -28,6 +29,7 @@ ROUND_BYTES = 1 << 30
 
 def map_batches(
     workers: Workers,
+    progress: Progress,
     setup: Callable[[], S],
     work: Callable[[S, Sequence[Sample]], T],
     batches: Iterable[Sequence[Sample]],
@@ -49,10 +51,11 @@ def map_batches(
                 batch_format="pyarrow",
                 compute=ray.data.ActorPoolStrategy(size=number),
                 num_cpus=workers.cpus,
-                num_gpus=workers.resources.get("GPU", 0),
+                num_gpus=workers.gpu_share,
             )
         try:
-            with silenced_logs():  # again, since importing Ray Data gives its logger new handlers
+            # Silenced again, since importing Ray Data gives its logger new handlers.
+            with workers.available(progress), silenced_logs():
                 for row in results.iter_rows():
                     if isinstance(result := cloudpickle.loads(row["pickled"]), ExpertGateError):
                         raise result

@@ -1,5 +1,7 @@
 """The Ray Serve application."""
 
+import logging
+from functools import lru_cache
 from typing import Any
 
 import ray
@@ -8,7 +10,8 @@ from ray.serve.config import BackpressureConfig, DeploymentActorConfig
 
 from orchestrator.data.shared_storage import check_shared
 from orchestrator.discovery.inbox import prepare_inbox
-from orchestrator.runtime.nodes import max_cluster
+from orchestrator.progress import Progress
+from orchestrator.runtime.nodes import DEPLOYMENT, HEAD_RESOURCE
 from orchestrator.runtime.relay import Relay
 from orchestrator.serving.http.auth import OperatorKeys, api_key
 from orchestrator.serving.http.limits import AT_ONCE, RETRY_SECONDS
@@ -16,7 +19,7 @@ from orchestrator.serving.http.listener import Address
 from orchestrator.serving.metrics import MetricsActor
 from orchestrator.serving.replica import METRICS_ACTOR, Replica
 from orchestrator.serving.settings import ServeSettings
-from orchestrator.serving.sizing import plan_replicas
+from orchestrator.serving.sizing import ReplicaPlan, acquire_replicas
 from orchestrator.store.store import Store
 from workloads.batching import BATCH_SIZE
 
@@ -26,7 +29,8 @@ SCALE_UP_SECONDS = 5
 def build(settings: ServeSettings) -> serve.Application:
     """Build the application for a Serve config file. The API key comes from the environment."""
     prepare(settings)
-    return application(settings, OperatorKeys(api_key()))
+    plan = acquire_replicas(settings, _log_progress())
+    return application(settings, plan, OperatorKeys(api_key()))
 
 
 def prepare(settings: ServeSettings) -> Store:
@@ -39,22 +43,26 @@ def prepare(settings: ServeSettings) -> Store:
 
 def application(
     settings: ServeSettings,
+    plan: ReplicaPlan,
     keys: OperatorKeys,
     address: Address | None = None,
     relay: Relay | None = None,
 ) -> serve.Application:
     """Build the application. Given an address, its one replica listens there itself."""
     check_shared(Store(settings.store))
-    max_replicas, gpus, per_node = plan_replicas(settings, max_cluster())
     metrics: Any = ray.remote(MetricsActor)
+    on_head = {
+        "num_cpus": 0,
+        "resources": {HEAD_RESOURCE: 0.001},
+    }  # any other node would be kept up
     deployment = serve.deployment(
         serve.ingress()(Replica),
-        name="ensemble",
+        name=DEPLOYMENT,
         # Replicas reserve no CPU, so that a small machine can learn while it serves.
-        ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
+        ray_actor_options={"num_cpus": 0, "num_gpus": plan.gpus},
         autoscaling_config={
             "min_replicas": settings.replicas,
-            "max_replicas": max_replicas,
+            "max_replicas": plan.max_replicas,
             "target_ongoing_requests": BATCH_SIZE // 2,
             "upscale_delay_s": SCALE_UP_SECONDS,
         },
@@ -65,11 +73,15 @@ def application(
         backpressure_config=BackpressureConfig(status_code=503, retry_after_s=RETRY_SECONDS),
         max_constructor_retry_count=2,
         deployment_actors=[
-            DeploymentActorConfig(
-                name=METRICS_ACTOR, actor_class=metrics, actor_options={"num_cpus": 0}
-            )
+            DeploymentActorConfig(name=METRICS_ACTOR, actor_class=metrics, actor_options=on_head)
         ],
         logging_config={"enable_access_log": False},
     )
-    bound: serve.Application = deployment.bind(settings, keys, per_node, address, relay)
+    bound: serve.Application = deployment.bind(settings, keys, plan, address, relay)
     return bound
+
+
+def _log_progress() -> Progress:
+    """Put each new activity in Serve's log, since a config file has no terminal."""
+    say = lru_cache(1)(logging.getLogger("ray.serve").warning)
+    return lambda step: say(step.activity)

@@ -18,6 +18,7 @@ from orchestrator.inference.engine import Engine
 from orchestrator.inference.experts import ExpertCache
 from orchestrator.runtime import internals
 from orchestrator.runtime.addresses import is_loopback
+from orchestrator.runtime.gpus import use_reserved_gpu
 from orchestrator.runtime.relay import Relay
 from orchestrator.serving.batcher import Batcher, Decoder
 from orchestrator.serving.http.app import build_api
@@ -27,11 +28,13 @@ from orchestrator.serving.inbox_writer import InboxWriter
 from orchestrator.serving.metrics import MetricsBuffer
 from orchestrator.serving.service import Service
 from orchestrator.serving.settings import ServeSettings
+from orchestrator.serving.sizing import ReplicaPlan
 from orchestrator.serving.watcher import VersionWatcher
 from orchestrator.store.keys import KeyRing
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
 from workloads.errors import ExpertGateError
+from workloads.hardware import best_device
 
 log = logging.getLogger("ray.serve")
 
@@ -52,27 +55,28 @@ class Replica:
         self,
         settings: ServeSettings,
         keys: OperatorKeys,
-        per_node: int,
+        plan: ReplicaPlan,
         address: Address | None,
         relay: Relay | None,
     ) -> None:
-        """`per_node` replicas share a node's cores. Given an `address`, it listens there itself."""
+        """Given an `address`, it listens there itself."""
         if relay:
             relay.forward_logs()
+        use_reserved_gpu()
         store, self._address = Store(settings.store), address
         access = Access(keys, KeyRing(store.files), settings.namespace)
         # Checked here as well as by the command, since a config file can name any host.
         access.check_exposure(address[0] if address else internals.serve_http_host())
         if is_loopback(node := ray.util.get_node_ip_address()):
             internals.bind_replica_port_to(node)
-        cores = max(1, internals.local_cpus() // per_node)
+        cores = max(1, internals.local_cpus() // plan.per_node)
         # A matrix product on all cores stalls whenever Ray or the event loop takes one of them, so
         # two batches on half the cores each are faster.
-        concurrency = 1 if torch.cuda.is_available() else min(cores, CONCURRENT_BATCHES)
+        concurrency = 1 if best_device().type == "cuda" else min(cores, CONCURRENT_BATCHES)
         torch.set_num_threads(cores // concurrency)
 
         workload, metrics = load_workload(store), MetricsBuffer()
-        gates = GatePool(store.root, settings.gate_actors, serving=True)
+        gates = GatePool(store.root, settings.gate_actors, serving=True, gpu=plan.gpus > 0)
         experts = ExpertCache(store, workload, settings.cache_mb << 20, metrics)
         held = {} if settings.at is None else {settings.namespace: settings.at}
         watcher = VersionWatcher(gates, experts, held, _call_metrics_actor("versions"))

@@ -11,13 +11,15 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 
 from orchestrator.gating.actors import NAMESPACE
+from orchestrator.progress import Progress, begin
 from orchestrator.runtime.addresses import family
-from orchestrator.runtime.nodes import max_cluster
+from orchestrator.runtime.nodes import alive_nodes, is_autoscaled
 from orchestrator.runtime.relay import Relay
+from orchestrator.runtime.reservations import Demand, await_room, counted
 from orchestrator.serving.app import application, prepare
 from orchestrator.serving.http.auth import Access, OperatorKeys, api_key, process_key
 from orchestrator.serving.settings import ServeSettings
-from orchestrator.serving.sizing import plan_replicas
+from orchestrator.serving.sizing import ReplicaPlan
 from orchestrator.store.keys import KeyRing
 from workloads.errors import ExpertGateError, first_line
 from workloads.spelling import option
@@ -90,12 +92,18 @@ def claimed_cluster() -> Iterator[None]:
 
 
 @contextmanager
-def running(settings: ServeSettings, host: str, port: int) -> Iterator[str]:
+def running(
+    settings: ServeSettings, plan: ReplicaPlan, host: str, port: int, progress: Progress
+) -> Iterator[str]:
     """Deploy the application for a block, and provide its URL once it answers."""
-    alone = len(nodes := max_cluster()) == 1 and plan_replicas(settings, nodes).max_replicas == 1
+    if plan.gpus:
+        what = f"{counted(settings.replicas, 'replica')} with {plan.gpus:.2g} of a GPU each"
+        await_room(Demand(settings.replicas, 0, plan.gpus), what, progress)
+    begin(progress, "starting Ray Serve")
+    alone = len(alive_nodes()) == 1 and plan.max_replicas == 1 and not is_autoscaled()
     relay = Relay() if log.isEnabledFor(logging.INFO) else None
     keys = OperatorKeys(api_key(), process_key())
-    ensemble = application(settings, keys, (host, port) if alone else None, relay)
+    ensemble = application(settings, plan, keys, (host, port) if alone else None, relay)
     # Replicas time their own requests. This is for those that no replica takes.
     http = {"host": host, "port": port, "request_timeout_s": settings.timeout + GRACE_SECONDS}
     try:

@@ -25,7 +25,7 @@ class ServeSettings(Settings):
     max_replicas: int | None = Field(None, ge=1)
     """The most, under load; by default, one for each GPU or, with none, each node."""
     gpus: float | None = Field(None, ge=0, le=1)
-    """Each replica's share of a GPU; by default a quarter, if the cluster has any."""
+    """Each replica's share of a GPU; by default, one that spreads the replicas over any GPUs."""
     cache_mb: int = Field(CACHE_MB, ge=1)
     """Each replica's memory for experts, in MiB."""
     timeout: float = Field(TIMEOUT, gt=0)

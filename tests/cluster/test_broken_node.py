@@ -52,6 +52,6 @@ def test_the_gates_move_to_a_node_that_works(in_the_job, learned):
         return before, list(pool.actors)
 
     [before], [after] = in_the_job(before_and_after)
-    nodes = {"GPU" in node["Resources"]: node["NodeID"][:12] for node in ray.nodes()}
+    nodes = {"GPU" in node["Resources"]: node["NodeID"][-12:] for node in ray.nodes()}
     assert nodes[True] in before
     assert nodes[False] in after

@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-from contextlib import contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import get_type_hints
@@ -9,15 +5,11 @@ from typing import get_type_hints
 import pytest
 import requests
 import yaml
-from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
-from orchestrator.runtime.cluster import connected
-from orchestrator.runtime.launcher import ENVIRONMENT, private_ray
-from orchestrator.serving.server import claimed_port
+from orchestrator.runtime.launcher import private_ray
+from tests.cluster.support import CONFIG, application, served
 from tests.support import encoded, eventually, shapes
-
-CONFIG = Path(__file__).parents[2] / "cluster" / "serve.yaml"
 
 
 def test_the_config_names_a_builder_that_takes_its_arguments():
@@ -30,28 +22,6 @@ def test_the_config_names_a_builder_that_takes_its_arguments():
     settings = get_type_hints(resolve_name(application.import_path))["settings"]
     assert Path(settings.model_validate(application.args).store).is_absolute()
     assert config.http_options.host == "127.0.0.1"
-
-
-@contextmanager
-def served(cluster, store, folder, host, verb=("run", "--non-blocking")):
-    """The shipped file, with only its store and its address changed."""
-    config, file = yaml.safe_load(CONFIG.read_text()), folder / "serve.yaml"
-    config["applications"][0]["args"]["store"] = str(store)
-    command = [Path(sys.executable).with_name("serve"), *verb, file]
-    environment = os.environ | ENVIRONMENT | {"RAY_ADDRESS": cluster}
-    with connected(cluster), claimed_port("127.0.0.1", 0) as port:
-        config["http_options"] |= {"host": host, "port": port}
-        file.write_text(yaml.safe_dump(config))
-        try:
-            subprocess.run(command, env=environment, check=True, capture_output=True, timeout=300)
-            eventually(lambda: application().status in ("RUNNING", "DEPLOY_FAILED"))
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            serve.shutdown()
-
-
-def application():
-    return serve.status().applications["ensemble"]
 
 
 def label_of_a_triangle(url):

@@ -4,9 +4,7 @@ import ipaddress
 import os
 import shutil
 import subprocess
-import sys
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import pytest
@@ -22,35 +20,20 @@ from orchestrator.runtime.cluster import connected
 from orchestrator.runtime.launcher import private_ray
 from orchestrator.store.bucket import Bucket
 from orchestrator.store.store import Store
-from tests.support import eventually, glyphs, json_lines, learn_here, run, upload
+from tests.cluster.support import BIN, JOB_PATH, descendants, submit
+from tests.support import eventually, glyphs, json_lines, learn_here, upload
 
 pytestmark = pytest.mark.ray
-
-BIN = Path(sys.executable).parent
 
 
 @pytest.fixture(scope="module")
 def three(s3):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PATH", str(BIN), prepend=os.pathsep)
+        patch.setenv("PATH", JOB_PATH)
         with private_ray(jobs=True) as cluster:
             for _ in range(2):
                 cluster.add_node(cpus=1, gpus=1)
             yield cluster
-
-
-def submit(cluster, *command, flags=(), **options):
-    return run(
-        "submit", "--address", f"http://{cluster.dashboard}", *flags, "--", *command, **options
-    )
-
-
-def descendants(title):
-    found = []
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            found += [process] if title in " ".join(process.cmdline()) else []
-    return found
 
 
 def listening_hosts():
@@ -170,7 +153,7 @@ def test_two_jobs_land_and_their_answers_outlive_a_node(three, learned, data, pr
     with ensemble.serve(port=0, max_replicas=1, timeout=600) as url:
         before = answers()
         assert before == [(file.parents[2].name, file.parent.name) for file in files]
-        eventually(lambda: ray.available_resources()["GPU"] == pytest.approx(2 - 0.25 - 2 * 0.05))
+        eventually(lambda: ray.available_resources()["GPU"] == pytest.approx(2 - 0.501 - 2 * 0.01))
 
         [replica] = descendants("ServeReplica")
         doomed = next(

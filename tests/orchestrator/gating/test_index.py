@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from orchestrator.gating import index
+from orchestrator.gating import index, router
 from orchestrator.gating.index import Shard
 from orchestrator.gating.router import Router
 from orchestrator.store.records import Task
@@ -40,7 +40,7 @@ def store(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def on_a_cpu(monkeypatch):
-    monkeypatch.setattr(index, "best_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(router, "best_device", lambda: torch.device("cpu"))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -50,7 +50,7 @@ def test_a_shortlist_gives_what_the_full_scan_does(store, monkeypatch, device):
     x = means + 1.2 * torch.randn(means.shape, generator=torch.Generator().manual_seed(0))
     short = Router(store.root).index(snapshot.version)
     monkeypatch.setattr(index, "MAX_FULL_SCAN", TASKS)
-    monkeypatch.setattr(index, "best_device", lambda: torch.device(device))
+    monkeypatch.setattr(router, "best_device", lambda: torch.device(device))
     full = Router(store.root).index(snapshot.version)
     assert (short.is_coarse, full.is_coarse) == (True, False)
 
