@@ -2,12 +2,14 @@
 # Fill in each value in capitals. No node gets a public address, so run this from inside the VPC.
 cluster_name: expert-gate
 max_workers: 4
+auth_mode: token  # `ray up` sends this machine's token to every node, and makes one if there is none
 idle_timeout_minutes: 10
 
 provider:
   type: aws
   region: REGION
   use_internal_ips: true
+  cache_stopped_nodes: false  # a stopped node would keep its disk, and any data on it
 
 auth:
   ssh_user: ubuntu
@@ -16,14 +18,10 @@ docker:
   image: REGISTRY/expert-gate
   container_name: expert-gate
 
-# Ray's token, from `ray get-auth-token --generate`.
-file_mounts:
-  ~/.ray/auth_token: ~/.ray/auth_token
-
 head_node_type: head
 available_node_types:
   head:
-    resources: {CPU: 8}
+    resources: {CPU: 0}  # so that no training runs here
     node_config:
       <<: &common
         ImageId: AMI_WITH_DOCKER_AND_NVIDIA_DRIVERS
@@ -49,7 +47,7 @@ head_setup_commands: []
 
 head_start_ray_commands:
   - ray stop
-  - AWS_REGION=REGION ray start --head --port=6379 --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml
+  - ulimit -n 65536; AWS_REGION=REGION ray start --head --port=6379 --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - AWS_REGION=REGION ray start --address=$RAY_HEAD_IP:6379
+  - ulimit -n 65536; AWS_REGION=REGION ray start --address=$RAY_HEAD_IP:6379

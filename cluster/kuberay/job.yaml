@@ -12,26 +12,29 @@ spec:
     rayVersion: "2.61.0"
     authOptions: {mode: token}
     enableInTreeAutoscaling: true
+    autoscalerOptions: {version: v2, idleTimeoutSeconds: 600}
     headGroupSpec:
       serviceType: ClusterIP
-      rayStartParams: {}
+      rayStartParams: {num-cpus: "0", num-gpus: "0"}  # so that no training runs here
       template:
         spec:
           containers:
             - name: head
               image: REGISTRY/expert-gate
+              env: [{name: NVIDIA_VISIBLE_DEVICES, value: void}]  # it has asked for no GPU
               envFrom: [{secretRef: {name: expert-gate}}]
               resources:
                 requests: {cpu: 4, memory: 16Gi}
                 limits: {cpu: 4, memory: 16Gi}
     workerGroupSpecs:
       - groupName: gpu
-        replicas: 1
-        minReplicas: 1
+        replicas: 0
+        minReplicas: 0
         maxReplicas: 4
         rayStartParams: {}
         template:
           spec:
+            tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
             containers:
               - name: worker
                 image: REGISTRY/expert-gate

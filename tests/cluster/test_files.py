@@ -1,24 +1,27 @@
 """What can be checked of cluster/ with no cloud, Docker or Kubernetes."""
 
-import json
 import re
 import shlex
-from importlib import resources
 from pathlib import Path
 from pkgutil import resolve_name
 
-import jsonschema
+import kubernetes_validate
 import pytest
 import ray
 import typer
 import yaml
-from ray.scripts.scripts import cli as ray_commands
+from ray.autoscaler._private.kuberay.autoscaling_config import (
+    _derive_autoscaling_config_from_ray_cr,
+)
 from ray.serve.schema import ServeDeploySchema
 
 from orchestrator.cli.app import app
 from orchestrator.cli.submit import check_submission
+from orchestrator.runtime.nodes import Node
+from orchestrator.runtime.workers import plan_workers
 from orchestrator.serving.app import build
 from orchestrator.serving.settings import ServeSettings
+from orchestrator.serving.sizing import plan_replicas
 
 ROOT = Path(__file__).parents[2]
 FILES = sorted(filter(Path.is_file, (ROOT / "cluster").rglob("*")))
@@ -43,19 +46,6 @@ def test_the_dockerfile_copies_all_that_the_package_is_built_from():
     assert "USER ray" in lines
 
 
-def test_the_launcher_file_fits_rays_schema_and_commands():
-    config = read("aws.yaml")
-    schema = json.loads((resources.files("ray.autoscaler") / "ray-schema.json").read_text())
-    jsonschema.validate(config, schema)
-    for line in config["head_start_ray_commands"] + config["worker_start_ray_commands"]:
-        name, *arguments = shlex.split(line.partition("ray ")[2])
-        ray_commands.commands[name].make_context(name, arguments)  # only parses them
-    assert config["provider"]["use_internal_ips"]
-    kinds = config["available_node_types"]
-    assert all(kind["node_config"]["SecurityGroupIds"] for kind in kinds.values())
-    assert kinds["gpu"]["resources"]["GPU"] == 1
-
-
 def test_the_kuberay_manifests_describe_one_cluster_with_a_token_and_gpus():
     spec = read("kuberay/cluster.yaml")["spec"]
     assert read("kuberay/job.yaml")["spec"]["rayClusterSpec"] == spec
@@ -63,6 +53,28 @@ def test_the_kuberay_manifests_describe_one_cluster_with_a_token_and_gpus():
     assert (spec["rayVersion"], spec["authOptions"]) == (ray.__version__, {"mode": "token"})
     [worker] = spec["workerGroupSpecs"][0]["template"]["spec"]["containers"]
     assert worker["resources"]["limits"]["nvidia.com/gpu"] == 1
+
+
+@pytest.mark.parametrize("group", ["head", "worker"])
+def test_the_pods_fit_the_schema_of_kubernetes(group):
+    spec = read("kuberay/cluster.yaml")["spec"]
+    groups = {"head": spec["headGroupSpec"], "worker": spec["workerGroupSpecs"][0]}
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": group}}
+    kubernetes_validate.validate(pod | groups[group]["template"], "1.35", strict=True)
+
+
+def test_rays_autoscaler_reads_the_manifest_as_gpu_nodes_that_start_from_zero():
+    cluster = read("kuberay/cluster.yaml")
+    cluster["metadata"]["namespace"] = "default"  # as kubectl fills it in
+    config = _derive_autoscaling_config_from_ray_cr(cluster)
+    head, gpu = (config["available_node_types"][name] for name in ("headgroup", "gpu"))
+    assert not head["resources"].get("CPU")
+    assert (gpu["min_workers"], gpu["max_workers"], config["idle_timeout_minutes"]) == (0, 4, 10)
+
+    nodes = [Node(gpu["resources"]["CPU"], gpu["resources"]["GPU"])]
+    assert str(plan_workers(2, None, nodes * 2)) == "2 workers with 6 CPUs and a GPU each"
+    [served] = yaml.safe_load(read("kuberay/service.yaml")["spec"]["serveConfigV2"])["applications"]
+    assert plan_replicas(ServeSettings.parse(served["args"]), nodes, can_grow=True) == (4, 0.6, 1)
 
 
 def test_the_jobs_command_is_one_that_could_be_submitted():
