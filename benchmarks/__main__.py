@@ -1,4 +1,7 @@
-"""python -m benchmarks NAME --data DIR [--json]"""
+"""python -m benchmarks NAME --data DIR [--json]
+
+Each command imports its own modules, since `gpu` has to run where Ray is not installed.
+"""
 
 import json
 import tempfile
@@ -11,22 +14,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from benchmarks.accuracy import forgetting, lifelong, paper, small_tasks, transfer
-from benchmarks.accuracy.batch_size import batch_size
-from benchmarks.accuracy.discovery import discovery
-from benchmarks.accuracy.growth import growth
-from benchmarks.accuracy.streams import image_tasks
-from benchmarks.scale.growth import scale as by_tasks
-from benchmarks.scale.volume import discovery_volume
-from benchmarks.scale.volume import volume as by_volume
-from benchmarks.speed import serving as http
-from benchmarks.speed import throughput as bulk
 from benchmarks.speed.bench import Bench
-from benchmarks.speed.namespaces import namespaces as by_namespaces
 from benchmarks.tables import Tables, markdown
-from benchmarks.workloads.factors import factors
-from benchmarks.workloads.thoughts import thoughts
-from benchmarks.workloads.video import video
 from orchestrator.cli.progress import ProgressDisplay
 from orchestrator.progress import Progress
 
@@ -76,6 +65,11 @@ def accuracy(
     as_json: AsJson = False,
 ) -> None:
     """Accuracy, forgetting, rejection and transfer, beside other methods that keep no old data."""
+    from benchmarks.accuracy import forgetting, lifelong, paper, small_tasks, transfer
+    from benchmarks.accuracy.batch_size import batch_size
+    from benchmarks.accuracy.discovery import discovery
+    from benchmarks.accuracy.growth import growth
+
     look_alikes = partial(lifelong.look_alikes, use_ray=ray, orders=order or range(3))
     parts: dict[Part, Callable[[Path, Path, Progress], Tables]] = {
         Part.DOMAINS: partial(lifelong.domains, use_ray=ray),
@@ -106,24 +100,33 @@ def throughput(
     as_json: AsJson = False,
 ) -> None:
     """Bulk `predict`, beside the bare backbone and Avalanche's ExpertGate."""
+    from benchmarks.speed import throughput as bulk
+
     _print(_timed(bulk.throughput, data, store, cifar), as_json)
 
 
 @app.command()
 def serving(data: Data, store: Learned = None, as_json: AsJson = False) -> None:
     """Rate and latency over HTTP, beside the textbook design on LitServe."""
+    from benchmarks.speed import serving as http
+
     _print(_timed(http.speed, data, store), as_json)
 
 
 @app.command()
 def endurance(data: Data, store: Learned = None, as_json: AsJson = False) -> None:
     """The server's memory over 10,000 requests to more experts than it holds."""
+    from benchmarks.speed import serving as http
+
     _print(_timed(http.memory, data, store), as_json)
 
 
 @app.command()
 def scale(data: Data, store: Learned = None, as_json: AsJson = False) -> None:
     """Speed and memory from 14 tasks to 10,000. It needs 10 GB in the temporary folder."""
+    from benchmarks.accuracy.streams import image_tasks
+    from benchmarks.scale.growth import scale as by_tasks
+
     with tempfile.TemporaryDirectory() as scratch:
         new_task = image_tasks(data, ["airliners"])["airliners"].train
         measure = partial(by_tasks, scratch=Path(scratch), new_task=new_task)
@@ -137,6 +140,10 @@ def workloads(
     as_json: AsJson = False,
 ) -> None:
     """The video, factors and thoughts workloads, each beside its baselines."""
+    from benchmarks.workloads.factors import factors
+    from benchmarks.workloads.thoughts import thoughts
+    from benchmarks.workloads.video import video
+
     runs: dict[Kind, Callable[[Path, Progress], Tables]] = {
         Kind.VIDEO: partial(video, data),
         Kind.FACTORS: factors,
@@ -156,13 +163,31 @@ def volume(
     as_json: AsJson = False,
 ) -> None:
     """Time and peak memory of `learn` and `predict`, at 2,000 images and at 20,000."""
+    from benchmarks.scale.volume import discovery_volume
+    from benchmarks.scale.volume import volume as by_volume
+
     _print(_in_scratch(discovery_volume if discover else by_volume, data), as_json)
 
 
 @app.command()
 def namespaces(data: Data, as_json: AsJson = False) -> None:
     """The rate of a server of 200 namespaces, and of one with an inbox, beside a plain one."""
+    from benchmarks.speed.namespaces import namespaces as by_namespaces
+
     _print(_in_scratch(by_namespaces, data), as_json)
+
+
+@app.command()
+def gpu(
+    weights: Annotated[Path, Option(exists=True, help="The default backbone's weights file.")],
+    small: Annotated[bool, Option("--small", help="At the size for a CPU.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Tests, agreement with the CPU and speed, with neither Ray nor a network. It can fail."""
+    from benchmarks.gpu import suite
+
+    _print(tables := _in_scratch(partial(suite.gpu, small=small), weights), as_json)
+    raise typer.Exit(not all(check["passed"] for check in tables["Checks"]))
 
 
 def _in_scratch(measure: Callable[[Path, Path, Progress], Tables], data: Path) -> Tables:

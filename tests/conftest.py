@@ -14,6 +14,10 @@ settings.register_profile("quick", derandomize=True, max_examples=30, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--weights", help="The default backbone's file. The gpu tests need no other.")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
@@ -34,8 +38,10 @@ def clean_environment(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def blank_original(tmp_path_factory):
+def blank_original(tmp_path_factory, pytestconfig):
     root = tmp_path_factory.mktemp("blank") / "store"
+    if weights := pytestconfig.getoption("weights"):
+        return Ensemble.create(root, weights=weights, image_size=56).path
     return Ensemble.create(root, backbone="resnet18.a1_in1k", image_size=48).path
 
 

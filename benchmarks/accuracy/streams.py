@@ -2,10 +2,11 @@
 
 import random
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from workloads.base import Data
 from workloads.classification.backbone import Backbone
@@ -64,20 +65,20 @@ def image_tasks(data: Path, names: Iterable[str] | None = None) -> Stream:
     """Read the named tasks or, by default, all of them in alphabetical order."""
     folder = data / "images"
     names = names or sorted(path.name for path in folder.iterdir())
-    return {name: _task(folder / name) for name in names}
+    return {name: read_task(folder / name) for name in names}
 
 
 def cifar(data: Path) -> TaskData:
-    return _task(data / "cifar100")
+    return read_task(data / "cifar100")
 
 
 def pacs(data: Path) -> Stream:
     """The same classes in four styles."""
     styles = ("photo", "art_painting", "cartoon", "sketch")
-    return {style: _task(data / "pacs" / style) for style in styles}
+    return {style: read_task(data / "pacs" / style) for style in styles}
 
 
-def _task(path: Path) -> TaskData:
+def read_task(path: Path) -> TaskData:
     return TaskData(_pairs(path, "train"), _pairs(path, "test"))
 
 
@@ -85,7 +86,7 @@ def _pairs(path: Path, split: Split) -> Pairs:
     return [(sample.load(), sample.truth) for sample in read_split(Data(path), split)]
 
 
-def cached(pairs: Pairs, folder: Path, backbone: Backbone) -> TaskCache:
+def cached(pairs: Sequence[tuple[Any, str]], folder: Path, backbone: Backbone) -> TaskCache:
     folder.mkdir(parents=True, exist_ok=True)
     extract_all = partial(map, partial(extract, backbone))
     return TaskCache.write(training_samples(Data(pairs)), folder, extract_all, lambda _: None)

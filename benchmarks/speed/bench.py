@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from benchmarks.accuracy.streams import IMAGE_SIZE, cifar, image_tasks
 from orchestrator import Ensemble
@@ -17,6 +17,7 @@ from orchestrator.progress import Progress
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
 from workloads.base import Json
+from workloads.classification.backbone import Backbone
 from workloads.classification.workload import Classification
 
 BATCH_SIZES = (8, 16, 32, 64, 128)
@@ -68,18 +69,22 @@ class Bench:
         dtype = max((torch.float32, torch.bfloat16), key=lambda dtype: self._bare(dtype, 16, 16))
         return dtype, max(BATCH_SIZES, key=lambda batch: self._bare(dtype, batch, 128))
 
-    @torch.inference_mode()
     def _bare(self, dtype: torch.dtype, batch: int, images: int) -> float:
-        backbone = self._workload.backbone
-        model: nn.Module = backbone.top(len(backbone)).to(backbone.device, dtype)
-        side = backbone.settings.image_size
-        x = torch.randn(batch, 3, side, side).to(backbone.device, dtype)
-        model(x[:8]).cpu()
-        return rate(images, partial(list, (model(x).cpu() for _ in range(images // batch))))
+        run = bare_pass(self._workload.backbone, dtype, batch)
+        run()
+        return rate(images, partial(list, (run() for _ in range(images // batch))))
 
     @cached_property
     def _workload(self) -> Classification:
         return classification(Store(self.store))
+
+
+def bare_pass(backbone: Backbone, dtype: torch.dtype, batch: int) -> Callable[[], Tensor]:
+    """Return one pass of the plain blocks over a ready batch. It waits for the device."""
+    model: nn.Module = backbone.top(len(backbone)).to(backbone.device, dtype)
+    side = backbone.settings.image_size
+    x = torch.randn(batch, 3, side, side).to(backbone.device, dtype)
+    return torch.inference_mode()(lambda: model(x)[:, :1].cpu())
 
 
 def classification(store: Store) -> Classification:

@@ -66,21 +66,25 @@ def check_mixed_pass(backbone, tolerance):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", [VIT, CNN])
 def test_a_mixed_pass_gives_each_row_what_its_merged_weights_would(
-    name, dtype, device, monkeypatch
+    name, dtype, device, monkeypatch, pytestconfig
 ):
     if dtype == torch.bfloat16 != best_dtype(torch.device(device)):
         pytest.skip("this device has no bfloat16 instructions")
+    if (weights := pytestconfig.getoption("weights")) and name != VIT:
+        pytest.skip("only the default backbone's weights are at hand")
     monkeypatch.setattr(module, "best_device", lambda: torch.device(device))
     monkeypatch.setattr(module, "best_dtype", lambda device: dtype)
-    check_mixed_pass(build(name), 0.01 if dtype == torch.float32 else 0.1)
+    check_mixed_pass(build(name, weights=weights), 0.01 if dtype == torch.float32 else 0.1)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     "name",
     ["convnext_atto", "swin_tiny_patch4_window7_224", "torchvision:vit_b_32", "test_efficientnet"],
 )
-def test_so_it_does_on_other_architectures(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(module, "best_device", lambda: torch.device("cpu"))
+def test_so_it_does_on_other_architectures(name, device, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(module, "best_device", lambda: torch.device(device))
     monkeypatch.setattr(module, "best_dtype", lambda device: torch.float32)
     torch.manual_seed(0)
     torch.save(pretrained.architecture(name, 224).state_dict(), tmp_path / "weights.pth")

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from orchestrator import Ensemble
 from orchestrator.inference.experts import ExpertCache
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
@@ -23,3 +24,11 @@ def test_an_expert_that_leaves_the_cache_frees_its_gpu_memory(learned):
     assert torch.cuda.memory_allocated() > before
     experts[tasks["shapes"]]
     assert torch.cuda.memory_allocated() == before
+
+
+def test_no_gpu_memory_is_taken_by_a_prediction_that_is_told_to_use_none(learned, data):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.max_memory_allocated()
+    records = Ensemble.open(learned).predict(data / "digits/test", gpu=False, reject=False)
+    assert {record["task"] for record in records} == {"digits"}
+    assert torch.cuda.max_memory_allocated() == before

@@ -1,0 +1,1 @@
+"""All that can be checked and timed on a GPU with neither Ray nor a network."""
