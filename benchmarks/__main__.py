@@ -21,7 +21,7 @@ from orchestrator.progress import Progress
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
-Data = Annotated[Path, Option(exists=True, help="Holds images, cifar100, pacs and video.")]
+Data = Annotated[Path, Option(exists=True, help="Holds images, cifar100, pacs, text and video.")]
 Learned = Annotated[Path | None, Option(help="The store of the 14 tasks; learned if absent.")]
 AsJson = Annotated[bool, Option("--json")]
 
@@ -41,6 +41,15 @@ class Part(StrEnum):
     PAPER = "paper"
     TRANSFER = "transfer"
     DEFAULT_SIZE = "default-size"
+
+
+class TextPart(StrEnum):
+    ACCURACY = "accuracy"
+    OUT_OF_SCOPE = "out-of-scope"
+    OTHER_TASKS = "other-tasks"
+    KLDA = "klda"
+    SETFIT = "setfit"
+    SPEED = "speed"
 
 
 class Kind(StrEnum):
@@ -89,6 +98,26 @@ def accuracy(
     with tempfile.TemporaryDirectory() as scratch, ProgressDisplay() as status:
         for name in part or Part:
             tables |= parts[name](data, Path(keep or scratch, name), status)
+    _print(tables, as_json)
+
+
+@app.command()
+def text(
+    data: Data,
+    part: Annotated[list[TextPart] | None, Option(help="Run only these. Default: all.")] = None,
+    keep: Annotated[Path | None, Option(help="Keep the stores in this folder, for reuse.")] = None,
+    backbone: Annotated[str | None, Option(help="Another encoder than the default.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """CLINC150 and Banking77 beside KLDA and SetFit, and speed beside the bare encoder."""
+    from benchmarks.text.parts import TextBench
+    from workloads.text.pretrained import DEFAULT_ENCODER
+
+    tables: Tables = {}
+    with tempfile.TemporaryDirectory() as scratch, ProgressDisplay() as status:
+        bench = TextBench(data, keep or Path(scratch), backbone or DEFAULT_ENCODER, status)
+        for name in part or TextPart:
+            tables |= getattr(bench, name.name.lower())()
     _print(tables, as_json)
 
 

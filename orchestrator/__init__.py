@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from orchestrator.evaluation.flat import flat_metrics
 from workloads.errors import ExpertGateError
 
 if TYPE_CHECKING:
@@ -17,4 +18,4 @@ else:
         return Ensemble
 
 
-__all__ = ["Ensemble", "ExpertGateError"]
+__all__ = ["Ensemble", "ExpertGateError", "flat_metrics"]

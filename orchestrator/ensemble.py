@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.context import Context
-from orchestrator.data.naming import flatten, name_tasks
-from orchestrator.data.paths import check_persistent
+from orchestrator.data.naming import name_tasks, sources_of
+from orchestrator.data.paths import check_output_file
 from orchestrator.data.staging import ReadOptions, staged
 from orchestrator.inference.options import PredictOptions
 from orchestrator.learning.classes import edit_class
@@ -19,7 +19,7 @@ from orchestrator.learning.confirmation import Confirm, decline
 from orchestrator.learning.from_inbox import learn_inbox
 from orchestrator.learning.options import LearnOptions
 from orchestrator.learning.pipeline import Warn, ignore, learn_tasks
-from orchestrator.progress import Progress, begin, silent
+from orchestrator.progress import Progress, begin, clear_bar, default_progress, showing, shown
 from orchestrator.schemas import (
     Comparison,
     GroupRecord,
@@ -62,12 +62,14 @@ class Ensemble:
         at: int | None = None,
         address: str | None = None,
         gate_actors: int | None = None,
-        progress: Progress = silent,
+        progress: Progress | None = None,
     ) -> None:
         """Refer to a store without opening it. If there is none, `learn` creates a default one."""
         self._is_confined = namespace is not None
         name = DEFAULT_NAMESPACE if namespace is None else namespace
-        self._context = Context(store, at, address, gate_actors, progress, name)
+        self._context = Context(
+            store, at, address, gate_actors, progress or default_progress(), name
+        )
 
     @classmethod
     def create(
@@ -78,14 +80,15 @@ class Ensemble:
         namespace: str | None = None,
         address: str | None = None,
         gate_actors: int | None = None,
-        progress: Progress = silent,
+        progress: Progress | None = None,
         **options: Any,
     ) -> Self:
         """Create a store. `options` are the workload's, such as `backbone` and `image_size`."""
         ensemble = cls(
             store, namespace=namespace, address=address, gate_actors=gate_actors, progress=progress
         )
-        ensemble._context.create_store(workload, options)
+        with showing(ensemble._context.progress):
+            ensemble._context.create_store(workload, options)
         return ensemble
 
     @classmethod
@@ -97,13 +100,13 @@ class Ensemble:
         at: int | None = None,
         address: str | None = None,
         gate_actors: int | None = None,
-        progress: Progress = silent,
+        progress: Progress | None = None,
     ) -> Self:
         """Open a store that exists.
 
         `namespace` is whose tasks to use. `at` holds it at one version; otherwise it follows the
         latest. `address` is a Ray cluster to join, `gate_actors` the number of actors for the
-        gates, and `progress` a callback for each Step.
+        gates, and `progress` a callback for each Step, in place of the default bars.
         """
         ensemble = cls(
             store,
@@ -201,8 +204,9 @@ class Ensemble:
 
     def check(self) -> Json:
         """Verify the store's files against their checksums, and list the `faults`."""
-        begin(self._context.progress, "reading the store")
-        return check(Store(self._context.location, self.namespace))
+        with showing(self._context.progress):
+            begin(self._context.progress, "reading the store")
+            return check(Store(self._context.location, self.namespace))
 
     def gc(self, *, keep: int = 1, confirm: Callable[[Json], bool] = lambda _: False) -> Json:
         """Delete what the last `keep` versions do not need, if `confirm` agrees to the plan.
@@ -210,8 +214,9 @@ class Ensemble:
         It collects in every namespace, unless the ensemble was opened with one.
         """
         self._context.check_writable()
-        begin(self._context.progress, "reading the store")
-        return collect(self._context.store, keep, confirm, everywhere=not self._is_confined)
+        with showing(self._context.progress):
+            begin(self._context.progress, "reading the store")
+            return collect(self._context.store, keep, confirm, everywhere=not self._is_confined)
 
     def learn(self, *data: Any, **options: Any) -> list[TaskRecord]:
         """Learn each argument as a task, in order: a path, "NAME=PATH", or {name: path or dataset}.
@@ -237,10 +242,12 @@ class Ensemble:
         """
         parsed = LearnOptions.parse(options)
         if inbox is None:
-            return learn_tasks(self._context, name_tasks(data), parsed, confirm, warn)
-        if data:
+            learned = learn_tasks(self._context, name_tasks(data), parsed, confirm, warn)
+        elif data:
             raise ExpertGateError(f"Give data or {option('inbox')}, not both.", "invalid_option")
-        return learn_inbox(self._context, inbox, parsed, confirm, warn)
+        else:
+            learned = learn_inbox(self._context, inbox, parsed, confirm, warn)
+        return shown(learned, self._context.progress)
 
     def predict(self, *inputs: Any, **options: Any) -> list[PredictionRecord]:
         """Return a record for each input, in order. It takes the options of `iter_predict`."""
@@ -249,15 +256,20 @@ class Ensemble:
     def iter_predict(
         self,
         *inputs: Any,
+        text: str | Iterable[str] | None = None,
         task: str | Iterable[str] | None = None,
         reject: bool = True,
         reject_rate: float | None = None,
         top_k: int | None = None,
+        pictures: bool = False,
         workers: int | None = None,
         gpu: bool | None = None,
         **reading: Any,
     ) -> Iterator[PredictionRecord]:
         """Yield a record for each input, in order, without holding them all in memory.
+
+        For a text store, `text` is one text or several, and so is an input that is a list.
+        `pictures` adds the slow ones, such as heat maps.
 
         `task` is one name or several: only their gates compete. An input can still be unknown,
         unless `reject` is false; `reject_rate` is the share of familiar inputs that may be. `top_k`
@@ -275,7 +287,13 @@ class Ensemble:
         for name in named:
             snapshot.task(name)
         asked = PredictOptions.parse(
-            {"task": named, "reject": reject, "reject_rate": reject_rate, "top_k": top_k}
+            {
+                "task": named,
+                "reject": reject,
+                "reject_rate": reject_rate,
+                "top_k": top_k,
+                "pictures": pictures,
+            }
         )
         asked.check(snapshot)
         from orchestrator.gating.routes import as_candidates
@@ -284,8 +302,9 @@ class Ensemble:
         with ExitStack() as stack:
             workload = find_workload(context.store.manifest.workload)
             options = ReadOptions.parse(reading)
+            stack.enter_context(showing(context.progress))
             staging = stack.enter_context(staged(workload, options, context.progress))
-            samples = staging.inputs(workload, flatten(inputs))
+            samples = staging.inputs(workload, sources_of(workload, inputs, text))
             if workers is None:
                 if gpu:
                     context.check_gpu()
@@ -325,7 +344,9 @@ class Ensemble:
 
         folder = None if output is None else Path(output).expanduser()
         options = ReadOptions.parse(reading)
-        return discover(self._context, list(flatten(inputs)), folder, groups, options, warn)
+        sources = sources_of(find_workload(self._context.store.manifest.workload), inputs)
+        with showing(self._context.progress):
+            return discover(self._context, sources, folder, groups, options, warn)
 
     def evaluate(
         self, *data: Any, against: int | None = None, max_drop: float | None = None, **reading: Any
@@ -352,12 +373,7 @@ class Ensemble:
         **reading: Any,
     ) -> Path:
         """Write an HTML report, and return its path. Test data adds accuracy and routing to it."""
-        check_persistent(path := Path(output))
-        if path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir():
-            raise ExpertGateError(
-                f"Cannot write a report to {path}. Give a FILE.html in a folder that exists.",
-                "invalid_option",
-            )
+        check_output_file(path := Path(output), ".html", ".htm")
         snapshot = self._context.snapshot()
         snapshot.check_not_empty()
         from orchestrator.evaluation.report import illustrate, render_report
@@ -372,6 +388,16 @@ class Ensemble:
         page = render_report(store, snapshot, evaluation, comparison, figures)
         path.write_text(page, "utf-8", "replace")
         return path
+
+    def export(self, task: str, *, output: str | os.PathLike[str]) -> Json:
+        """Write one task to an ONNX file that needs no torch or Ray, and return its metadata."""
+        check_output_file(path := Path(output).expanduser(), ".onnx")
+        (snapshot := self._context.snapshot()).task(task)
+        with showing(self._context.progress):
+            begin(self._context.progress, f"{task}: exporting")
+            from orchestrator.inference.export import export
+
+            return {"output": str(path), **export(self._context.store, snapshot, task, path)}
 
     @contextmanager
     def serve(self, host: str = "127.0.0.1", port: int = 8000, **options: Any) -> Iterator[str]:
@@ -398,18 +424,25 @@ class Ensemble:
         from orchestrator.serving.sizing import acquire_replicas
 
         check_settings(settings, host)
-        with claimed_port(host, port) as port, context.connected(), claimed_cluster():
+        with (
+            showing(context.progress),
+            claimed_port(host, port) as port,
+            context.connected(),
+            claimed_cluster(),
+        ):
             plan = acquire_replicas(settings, context.progress)
             with (
                 context.gate_pool(plan.gpus > 0),
                 running(settings, plan, host, port, context.progress) as url,
             ):
+                clear_bar(context.progress)
                 yield url
 
     @contextmanager
     def connect(self) -> Iterator[Self]:
         """Keep Ray connected for a block of calls, which then route through the gate actors."""
-        with self._context.gate_pool():
+        with showing(self._context.progress), self._context.gate_pool():
+            clear_bar(self._context.progress)
             yield self
 
     def _entry(self, made: Snapshot) -> HistoryRecord:
@@ -425,6 +458,7 @@ class Ensemble:
             context.store.check_not_collected(against)
         workload = find_workload(context.store.manifest.workload)
         with (
+            showing(context.progress),
             context.predictor() as predictor,
             staged(workload, options, context.progress) as staging,
         ):

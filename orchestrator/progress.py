@@ -1,13 +1,15 @@
 """How running work reports on itself: progress for people, and measurements for metrics."""
 
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from workloads.base import Advance
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 LOGGERS = ("orchestrator", "workloads")
@@ -27,7 +29,60 @@ Progress = Callable[[Step], None]
 
 
 def silent(step: Step) -> None:
-    """Show nothing. This is the default progress callback."""
+    """Show nothing."""
+
+
+class _Bar:
+    """Shows the current activity as a line of tqdm, which notebooks and terminals both redraw."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+
+    def __call__(self, step: Step) -> None:
+        from tqdm import tqdm
+
+        if self._bar is None or self._bar.desc != step.activity:
+            self.clear()
+            self._bar = tqdm(desc=step.activity, total=step.total, leave=False, bar_format="{desc}")
+        if step.total or step.done:
+            self._bar.bar_format = None
+        self._bar.update(step.done - self._bar.n)
+
+    def clear(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
+
+
+def default_progress() -> Progress:
+    """Return bars where a person is watching: in a notebook, or at a terminal."""
+    is_watched = "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())
+    return _Bar() if is_watched else silent
+
+
+def clear_bar(progress: Progress) -> None:
+    """Take the default bar off the screen. A caller's own callback is left alone."""
+    if isinstance(progress, _Bar):
+        progress.clear()
+
+
+@contextmanager
+def showing(progress: Progress) -> Iterator[None]:
+    """Clear the default bar at the end of a block."""
+    try:
+        yield
+    finally:
+        clear_bar(progress)
+
+
+def shown(results: Iterator[T], progress: Progress) -> Iterator[T]:
+    """Yield the results of long work, with the default bar off the screen for each."""
+    while True:
+        with showing(progress):
+            result = next(results, None)
+        if result is None:
+            return
+        yield result
 
 
 def begin(progress: Progress, activity: str, total: int | None = None) -> Advance:

@@ -38,6 +38,10 @@ class PredictionRecord(TypedDict, total=False):
 
     input: str
     """The input's path or file name, or 'body' for an HTTP body."""
+    text: str
+    """For a text: as much of it as was read."""
+    truncated: bool
+    """For a text: whether it was cut to the store's `max_tokens`."""
     known: bool
     """Whether the input is like the data of one of the competing tasks."""
     task: str | None
@@ -54,6 +58,8 @@ class PredictionRecord(TypedDict, total=False):
     """The share of the nearest task's own inputs that look more familiar than this one."""
     top: list[RankedAnswer]
     """With `top_k`: the answer, then the likeliest others."""
+    pictures: dict[str, str]
+    """PNG files in base64, by name. An image has its `heat_map` if `pictures` is asked for."""
     nearest: dict[str, Any] | None
     """For an unknown input: the task and the answer that it would have got."""
     error: str

@@ -6,9 +6,10 @@ import torch
 from hypothesis import settings
 
 from orchestrator import Ensemble
+from orchestrator.cli.main import main
 from orchestrator.runtime.launcher import private_ray
 from tests.seaweed import BUCKET, seaweed
-from tests.support import glyphs, learn_here, shapes, stripes, write_folders
+from tests.support import glyphs, learn_here, program, shapes, stripes, write_folders
 
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
@@ -98,3 +99,36 @@ def s3(tmp_path_factory):
 def prefix(s3):
     """An empty place on a real S3 server."""
     return f"s3://{BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """The command in this process, giving its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def call(*arguments):
+        monkeypatch.setattr("sys.argv", ["expertgate", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def page():
+    """A real browser's page, on which no script may fail."""
+    from playwright.sync_api import expect, sync_playwright  # the gpu tests run without it
+
+    errors = []
+    expect.set_options(timeout=60_000)
+    with (
+        sync_playwright() as driver,
+        driver.chromium.launch(executable_path=program("chromium")) as browser,
+    ):
+        page = browser.new_page()
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("dialog", lambda dialog: dialog.accept())
+        yield page
+    assert not errors

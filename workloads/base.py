@@ -441,6 +441,18 @@ class InputFile(NamedTuple):
     suffix: str
 
 
+class Exportable(NamedTuple):
+    """One task's model as a single module, in float32 on the CPU, for `export` to trace."""
+
+    module: nn.Module
+    """Maps a batch of inputs to its gate features and its [batch, classes] probabilities."""
+    input_name: str
+    example: Tensor
+    """A batch of two inputs."""
+    metadata: Json
+    """What a program needs to know to make the inputs."""
+
+
 class Figure(NamedTuple):
     """A picture for the report."""
 
@@ -484,6 +496,10 @@ class Workload(Protocol):
     """The batch size for bulk prediction."""
     has_pictures: bool = True
     """Whether any of its answers can have `pictures`."""
+    explains: bool = False
+    """Whether it implements `explain`."""
+    takes_text: bool = False
+    """Whether an input is a text. Callers may then give strings, and JSON over HTTP."""
     uses_gpu: bool = True
     """Whether it runs on `workloads.hardware.best_device()`. If not, none is reserved for it."""
     layout_options: tuple[str, ...] = ()
@@ -565,9 +581,22 @@ class Workload(Protocol):
             answers.update(zip(indices, expert.answer(encoding, rows), strict=True))
         return [answers[index] for index in range(len(pairs))]
 
+    def describe(self, prepared: Any) -> Json:
+        """Return keys that say what was read of an input, for its record. `text` is shown."""
+        return {}
+
+    def explain(self, prepared: Any, expert: Expert, answer: Json) -> dict[str, str]:
+        """Draw more `pictures` for an answer. It may be slow: it runs only if a caller asks."""
+        return {}
+
     def to_file(self, loaded: Any) -> InputFile:
         """Return an input that can be read as a file, for the folders that `discover` writes."""
         raise ExpertGateError("This workload cannot write its inputs as files.")
+
+    @staticmethod
+    def exportable(settings: Json, weights: Weights, saved: SavedExpert) -> Exportable:
+        """Build one task's model from a store's Foundation, for `export`."""
+        raise ExpertGateError("Only image tasks can be exported.", "invalid_option")
 
     # Evaluation and the report
 

@@ -14,6 +14,10 @@ from torch import Tensor
 from workloads.base import DROPPED, ClassMapping, Weights
 from workloads.rows import Rows
 
+MAX_EXACT_ROWS = 1280
+"""More rows than this are sketched before they are pooled, which a first answer may wait for."""
+OVERSAMPLING = 64
+
 
 @dataclass(frozen=True)
 class ClassStatistics:
@@ -61,6 +65,8 @@ class ClassStatistics:
     def pool(cls, parts: Sequence[Self], rank: int) -> Self:
         """Join the statistics of several tasks: all their classes, and the sum of the scatters."""
         rows = torch.cat([part.factor for part in parts])
+        if len(rows) > max(MAX_EXACT_ROWS, rank + OVERSAMPLING):
+            rows = _sketch(rows, rank + OVERSAMPLING)
         return cls(
             torch.cat([part.counts for part in parts]),
             torch.cat([part.means for part in parts]),
@@ -152,6 +158,13 @@ def _factorise(rows: Tensor, weights: Tensor, rank: int) -> Tensor:
     basis, coordinates = torch.linalg.qr(rows.T)
     factor = _principal_rows((coordinates * weights) @ coordinates.T, rank) @ basis.T
     return F.pad(factor, (0, 0, min(rank, rows.shape[1]) - len(factor), 0))
+
+
+def _sketch(rows: Tensor, size: int) -> Tensor:
+    """Reduce R to `size` rows, nearly keeping the leading part of RᵀR (Halko et al., 2011)."""
+    start = torch.randn(len(rows), size, generator=torch.Generator().manual_seed(0))
+    basis: Tensor = torch.linalg.qr(rows @ (rows.T @ start)).Q
+    return basis.T @ rows
 
 
 def _principal_rows(scatter: Tensor, rank: int) -> Tensor:

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from workloads.class_statistics import ClassStatistics
+from workloads.settings import RIDGE
 
-RIDGE = 2.0
-"""The ridge on a feature of average use, as a multiple of its within-class variance."""
 FISHER_RATIO_RANGE = (1e-3, 10.0)
 MIN_VARIANCE = 1e-4
 """For features with a mean square of about 1."""
@@ -25,12 +24,14 @@ class Discriminant:
     adds little noise.
     """
 
-    def __init__(self, statistics: ClassStatistics, blocks: Sequence[int] = ()) -> None:
-        """`blocks` are the indices that split the features."""
+    def __init__(
+        self, statistics: ClassStatistics, blocks: Sequence[int] = (), ridge: float = RIDGE
+    ) -> None:
+        """`blocks` are the indices that split the features. `ridge` is as in GateSettings."""
         statistics = statistics.non_empty()
         variances = statistics.squares / statistics.samples
         self._origin = statistics.means.mean(0)
-        self._scales = _ridge(statistics, variances, blocks).rsqrt()
+        self._scales = (ridge * _ridge(statistics, variances, blocks)).rsqrt()
         # Scaled, the covariance is I + FᵀF. By the Woodbury identity its inverse is I - AᵀA.
         factor = statistics.factor * self._scales / statistics.samples**0.5
         root = torch.linalg.cholesky(torch.eye(len(factor)) + factor @ factor.T)
@@ -110,4 +111,4 @@ def _ridge(statistics: ClassStatistics, variances: Tensor, blocks: Sequence[int]
     between = block_means(statistics.means.var(0, correction=int(len(statistics.means) > 1)))
     ratios = (between / within - (1 / statistics.counts).mean()).clamp(*FISHER_RATIO_RANGE)
     # A feature's own variance is noisy, and zero for a dead unit: go halfway to its block's.
-    return RIDGE * (variances + within) / 2 * ratios.mean() / ratios
+    return (variances + within) / 2 * ratios.mean() / ratios

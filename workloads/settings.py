@@ -9,6 +9,8 @@ from workloads.errors import ExpertGateError
 
 Transfer = Literal["lwf", "finetune"]
 
+RIDGE = 2.0
+
 
 def _as_sequence(given: object) -> object:
     return () if given is None else [given] if isinstance(given, str) else given
@@ -63,6 +65,8 @@ class GateSettings(Settings):
     """Indices that split the features into parts, which count equally in novelty detection."""
     feature_blocks: tuple[int, ...] = ()
     """Indices that split the features into blocks, which are weighted by their Fisher ratios."""
+    ridge: float = Field(RIDGE, gt=0)
+    """A discriminant's ridge on a feature of average use, over its within-class variance."""
     rerank_margin: float = Field(0.3, ge=0, alias="wake_margin")
     """Tasks whose gate error is within this fraction of the best are reranked."""
 

@@ -8,8 +8,8 @@ from benchmarks.accuracy.in_process import evaluate, learn
 from benchmarks.accuracy.streams import cifar
 from benchmarks.tables import Tables
 from orchestrator.progress import Progress
-from workloads.classification import tuning
-from workloads.classification.batch_size import BASE_BATCH, MAX_GPU_BATCH
+from workloads.classifier import tuning
+from workloads.classifier.batch_size import BASE_BATCH, MAX_GPU_BATCH
 
 CAPACITIES = (BASE_BATCH, MAX_GPU_BATCH)
 

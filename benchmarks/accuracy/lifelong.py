@@ -20,7 +20,7 @@ from orchestrator.store.locations import PathOrUrl
 from orchestrator.store.store import Store, file_key
 from orchestrator.store.tensors import load_weights
 from workloads.batching import batched
-from workloads.classification.backbone import Backbone, BackboneSettings
+from workloads.classification.backbone import BackboneSettings, ImageBackbone
 from workloads.reading.images import to_pixels
 
 COLOUR_PHOTOS = ["aircraft", "airliners", "birds", "cars", "flowers", "groceries", "landscapes"]
@@ -154,7 +154,7 @@ def _each_task(ensemble: Ensemble, metrics: Mapping[str, Any]) -> list[Row]:
     return rows
 
 
-def _bare_pass(backbone: Backbone, stream: Stream) -> float:
+def _bare_pass(backbone: ImageBackbone, stream: Stream) -> float:
     model, seconds = backbone.top(len(backbone)).to(backbone.device, backbone.dtype), 0.0
     for batch in batched(image for task in stream.values() for image, _ in task.train):
         pixels = torch.stack([to_pixels(image, backbone.settings.image_size) for image in batch])
@@ -165,7 +165,7 @@ def _bare_pass(backbone: Backbone, stream: Stream) -> float:
     return seconds
 
 
-def _backbone(root: PathOrUrl) -> Backbone:
+def _backbone(root: PathOrUrl) -> ImageBackbone:
     store = Store(root)
     settings = BackboneSettings.model_validate(store.manifest.settings)
-    return Backbone(settings, load_weights(store, store.manifest.weights))
+    return ImageBackbone(settings, load_weights(store, store.manifest.weights))

@@ -13,21 +13,22 @@ from torch import Tensor, nn
 from orchestrator.learning.trainer import TrainingLoop
 from orchestrator.progress import silent
 from workloads.batching import BATCH_SIZE
-from workloads.classification import tuning
-from workloads.classification.backbone import Backbone
-from workloads.classification.batch_size import BASE_BATCH
-from workloads.classification.branches import CopiedBranch
-from workloads.classification.cache import TaskCache
+from workloads.classification.augmentations import random_crops
+from workloads.classification.backbone import ImageBackbone
+from workloads.classification.copies import CopiedBranch
 from workloads.classification.features import global_pool
-from workloads.classification.head import calibrated_head, scale, validate_logits
-from workloads.classification.paper import EPOCHS, copy_schedule
+from workloads.classification.paper import EPOCHS, copy_schedule, pretrained_features
+from workloads.classifier import tuning
+from workloads.classifier.batch_size import BASE_BATCH
+from workloads.classifier.cache import TaskCache
+from workloads.classifier.head import calibrated_head, scale, validate_logits
 
 IMAGENET = "ImageNet"
 Caches = Mapping[str, TaskCache]
 
 
 class Network(nn.Module):
-    def __init__(self, backbone: Backbone, imagenet_head: nn.Linear) -> None:
+    def __init__(self, backbone: ImageBackbone, imagenet_head: nn.Linear) -> None:
         super().__init__()
         self.backbone = backbone
         self.body = CopiedBranch(
@@ -45,7 +46,7 @@ class Network(nn.Module):
     @torch.no_grad()
     def logits(self, task: str, cache: TaskCache, mask: Tensor) -> Tensor:
         batches = mask.nonzero()[:, 0].split(BATCH_SIZE)
-        images = (self.backbone.normalise(cache.pixels[rows]) for rows in batches)
+        images = (self.backbone.normalise(cache.inputs[rows]) for rows in batches)
         return torch.cat([self(batch)[task].cpu() for batch in images])
 
     def score(self, caches: Caches) -> float:
@@ -67,11 +68,11 @@ class Network(nn.Module):
 
     def _first_head(self, cache: TaskCache) -> nn.Linear:
         if not self.heads:
-            return calibrated_head(cache.branch_features, cache)
+            return calibrated_head(pretrained_features(self.backbone, cache), cache)
 
         @torch.no_grad()
-        def features(rows: Tensor) -> Tensor:
-            return self.body.features([self.backbone.normalise(cache.pixels[rows])])
+        def features(pixels: Tensor) -> Tensor:
+            return self.body.features([self.backbone.normalise(pixels)])
 
         owner = float(next(self.body.parameters()).detach().double().sum()).hex().replace(".", "")
         return calibrated_head(cache.derived(f"features-{owner}", features), cache)
@@ -110,8 +111,8 @@ class _BaselineSpec(nn.Module):
         order = torch.randperm(len(self._samples), generator=generator)
         for indices in order.tensor_split(self.steps_per_epoch):
             samples = [self._samples[index] for index in indices]
-            pixels = torch.cat([self._caches[task].pixels[row] for task, row in samples])
-            yield tuning.random_crops(self.student.backbone.normalise(pixels), generator), samples
+            pixels = torch.cat([self._caches[task].inputs[row] for task, row in samples])
+            yield random_crops(self.student.backbone.normalise(pixels), generator), samples
 
     def forward(self, batch: tuple[Tensor, list[tuple[str, Tensor]]]) -> dict[str, Tensor]:
         images, samples = batch

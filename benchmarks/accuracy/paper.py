@@ -15,8 +15,8 @@ from benchmarks.accuracy.streams import IMAGE_SIZE, Stream, cached, image_tasks
 from benchmarks.tables import Row, Tables
 from orchestrator import Ensemble
 from orchestrator.progress import Progress, begin
-from workloads.classification.backbone import Backbone, BackboneOptions, fetch_backbone
-from workloads.classification.cache import TaskCache
+from workloads.classification.backbone import BackboneOptions, ImageBackbone, fetch_backbone
+from workloads.classifier.cache import TaskCache
 
 BACKBONE = "resnet18.a1_in1k"
 TASKS = ["scenes", "birds", "flowers", "cars", "aircraft", "groceries"]
@@ -38,7 +38,9 @@ class Result:
 
 def paper(data: Path, root: Path, progress: Progress) -> Tables:
     stream = image_tasks(data, TASKS)
-    backbone = Backbone(*fetch_backbone(BackboneOptions(backbone=BACKBONE, image_size=IMAGE_SIZE)))
+    backbone = ImageBackbone(
+        *fetch_backbone(BackboneOptions(backbone=BACKBONE, image_size=IMAGE_SIZE))
+    )
     begin(progress, "extracting the baselines' features")
     train = {t: cached(stream[t].train, root / "train" / t, backbone) for t in TASKS}
     test = {t: cached(stream[t].test, root / "test" / t, backbone) for t in TASKS}
@@ -60,7 +62,9 @@ def paper(data: Path, root: Path, progress: Progress) -> Tables:
 
 
 class Baselines:
-    def __init__(self, backbone: Backbone, train: Caches, test: Caches, progress: Progress) -> None:
+    def __init__(
+        self, backbone: ImageBackbone, train: Caches, test: Caches, progress: Progress
+    ) -> None:
         imagenet_head = timm.create_model(BACKBONE, pretrained=True).get_submodule("fc")
         assert isinstance(imagenet_head, torch.nn.Linear)
         self._pretrained = Network(backbone, imagenet_head)

@@ -10,12 +10,12 @@ from torch import Tensor
 from benchmarks.accuracy.streams import Stream, cached
 from orchestrator.learning.trainer import TrainingLoop
 from orchestrator.progress import silent
-from workloads.classification.adapters import Adapter
-from workloads.classification.adapting import expert_tuning
-from workloads.classification.backbone import Backbone
-from workloads.classification.cache import TaskCache
-from workloads.classification.depths import default_depth
-from workloads.classification.tuning import Schedule
+from workloads.classification.backbone import ImageBackbone
+from workloads.classifier.adapters import Adapter
+from workloads.classifier.adapting import expert_tuning
+from workloads.classifier.cache import TaskCache
+from workloads.classifier.depths import default_depth
+from workloads.classifier.tuning import Schedule
 
 CLASS_TOKEN, OURS = "class token", "our features"
 
@@ -36,7 +36,7 @@ class Features:
 class StreamFeatures:
     """Extracts through our own cache, for the same pixels and validation samples."""
 
-    def __init__(self, stream: Stream, backbone: Backbone, folder: Path) -> None:
+    def __init__(self, stream: Stream, backbone: ImageBackbone, folder: Path) -> None:
         self._backbone = backbone
         self._caches = {
             split: [
@@ -60,7 +60,7 @@ class StreamFeatures:
         return replace(features, x=features.x[:, :width].contiguous())
 
 
-def _join(caches: Sequence[TaskCache], backbone: Backbone, adapter: Adapter) -> Features:
+def _join(caches: Sequence[TaskCache], backbone: ImageBackbone, adapter: Adapter) -> Features:
     parts, first = [], 0
     for task, cache in enumerate(caches):
         rows = torch.arange(len(cache.labels))

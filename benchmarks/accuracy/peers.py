@@ -17,9 +17,9 @@ from benchmarks.accuracy.peer_features import CLASS_TOKEN, OURS, Features, Strea
 from benchmarks.accuracy.streams import Stream
 from orchestrator.progress import Progress, begin
 from workloads.base import Json
-from workloads.classification.adapters import Adapter
-from workloads.classification.backbone import Backbone
-from workloads.classification.tuning import Schedule
+from workloads.classification.backbone import ImageBackbone
+from workloads.classifier.adapters import Adapter
+from workloads.classifier.tuning import Schedule
 
 
 class Peer(NamedTuple):
@@ -55,7 +55,7 @@ QUICK = {methods.nearest_class_mean, methods.ranpac}
 
 
 def run_peers(
-    stream: Stream, backbone: Backbone, progress: Progress, adapted_only: bool = False
+    stream: Stream, backbone: ImageBackbone, progress: Progress, adapted_only: bool = False
 ) -> Iterator[Result]:
     """Yield each peer's result. Only those with an adapter depend on the order of the tasks."""
     with tempfile.TemporaryDirectory() as folder:
@@ -63,7 +63,7 @@ def run_peers(
         features = StreamFeatures(stream, backbone, Path(folder))
         schedule, adapter = max(
             ((each, features.first_task_adapter(each)) for each in SCHEDULES),
-            key=lambda tried: _tune(PEERS[0], features.extract("train", tried[1], CLASS_TOKEN))[0],
+            key=lambda tried: tune(PEERS[0], features.extract("train", tried[1], CLASS_TOKEN))[0],
         )
         tuned = {"adapter epochs": schedule.epochs, "adapter lr": schedule.lr}
         for peer in (peer for peer in PEERS if peer.is_adapted or not adapted_only):
@@ -78,23 +78,23 @@ def _run(
     peer: Peer, features: StreamFeatures, adapter: Adapter, view: str, each_stage: bool
 ) -> tuple[Json, list[list[float]]]:
     train, test = (features.extract(split, adapter, view) for split in ("train", "test"))
-    (_, settings), last = _tune(peer, train), int(train.tasks.max())
+    (_, settings), last = tune(peer, train), int(train.tasks.max())
     history = []
     for stage in range(last + 1) if each_stage and peer.method in QUICK else [last]:
         seen, asked = train[train.tasks <= stage], test[test.tasks <= stage]
-        history.append(_accuracies(peer.method(seen, asked)(**settings), asked))
+        history.append(accuracies(peer.method(seen, asked)(**settings), asked))
     return settings, history
 
 
-def _tune(peer: Peer, train: Features) -> tuple[float, Json]:
+def tune(peer: Peer, train: Features) -> tuple[float, Json]:
     """Return the best validation accuracy, and the settings that gave it."""
     validation = train[train.validation]
     scorer = peer.method(train[~train.validation], validation)
     options = [dict(zip(peer.grid, row, strict=True)) for row in product(*peer.grid.values())]
-    tried = [(sum(_accuracies(scorer(**each), validation)), each) for each in options]
+    tried = [(sum(accuracies(scorer(**each), validation)), each) for each in options]
     return max(tried, key=lambda pair: pair[0])
 
 
-def _accuracies(scores: Tensor, truth: Features) -> list[float]:
+def accuracies(scores: Tensor, truth: Features) -> list[float]:
     right = truth.tasks.bincount((scores.argmax(1) == truth.labels).double())
     return (right / truth.tasks.bincount()).tolist()

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from workloads.base import Data
-from workloads.classification.backbone import Backbone
-from workloads.classification.cache import TaskCache, extract
-from workloads.classification.data.sources import read_split
-from workloads.classification.survey import training_samples
+from workloads.classification.backbone import ImageBackbone
+from workloads.classification.data.sources import IMAGES, read_split
+from workloads.classifier.cache import TaskCache, extract
 from workloads.reading.files import Split
 
 IMAGE_SIZE = 112
@@ -86,7 +85,9 @@ def _pairs(path: Path, split: Split) -> Pairs:
     return [(sample.load(), sample.truth) for sample in read_split(Data(path), split)]
 
 
-def cached(pairs: Sequence[tuple[Any, str]], folder: Path, backbone: Backbone) -> TaskCache:
+def cached(pairs: Sequence[tuple[Any, str]], folder: Path, backbone: ImageBackbone) -> TaskCache:
     folder.mkdir(parents=True, exist_ok=True)
     extract_all = partial(map, partial(extract, backbone))
-    return TaskCache.write(training_samples(Data(pairs)), folder, extract_all, lambda _: None)
+    return TaskCache.write(
+        backbone, IMAGES.training_samples(Data(pairs)), folder, extract_all, lambda _: None
+    )

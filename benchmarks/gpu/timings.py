@@ -25,10 +25,10 @@ from orchestrator.learning.trainer import TrainingLoop
 from orchestrator.progress import Progress, begin, silent
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
-from workloads.classification.adapters import Segment, new_adapter
-from workloads.classification.adapting import EXPERT_SCHEDULE, expert_tuning
 from workloads.classification.demo import SHAPES, draw_shape
-from workloads.classification.depths import default_depth
+from workloads.classifier.adapters import Segment, new_adapter
+from workloads.classifier.adapting import expert_schedule, expert_tuning
+from workloads.classifier.depths import default_depth
 from workloads.hardware import free_gpu_memory
 
 BATCH = 64
@@ -122,7 +122,7 @@ class Timings:
     def _training(self) -> Rates:
         backbone, names = self._backbone, islice(cycle(SHAPES), self._size.training_images)
         cache = cached([(self._shape(name), name) for name in names], self._cache, backbone)
-        schedule, depth = EXPERT_SCHEDULE._replace(epochs=1), default_depth(len(backbone))
+        schedule, depth = expert_schedule(backbone)._replace(epochs=1), default_depth(len(backbone))
         for is_sized in (False, True):
             _, tuning = expert_tuning(backbone, cache, depth, {}, schedule)
             loop = TrainingLoop(silent)

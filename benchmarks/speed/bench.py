@@ -17,7 +17,7 @@ from orchestrator.progress import Progress
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
 from workloads.base import Json
-from workloads.classification.backbone import Backbone
+from workloads.classification.backbone import ImageBackbone
 from workloads.classification.workload import Classification
 
 BATCH_SIZES = (8, 16, 32, 64, 128)
@@ -79,7 +79,7 @@ class Bench:
         return classification(Store(self.store))
 
 
-def bare_pass(backbone: Backbone, dtype: torch.dtype, batch: int) -> Callable[[], Tensor]:
+def bare_pass(backbone: ImageBackbone, dtype: torch.dtype, batch: int) -> Callable[[], Tensor]:
     """Return one pass of the plain blocks over a ready batch. It waits for the device."""
     model: nn.Module = backbone.top(len(backbone)).to(backbone.device, dtype)
     side = backbone.settings.image_size

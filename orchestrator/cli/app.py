@@ -90,6 +90,7 @@ PANELS: dict[str, list[Callable[..., None]]] = {
         inference.evaluate,
         inference.report,
         inference.serve,
+        inference.export,
     ],
     "Maintain": [
         maintenance.tasks,

@@ -23,6 +23,7 @@ from orchestrator.schemas import (
 from orchestrator.store.records import DEFAULT_NAMESPACE
 from workloads.base import Json
 
+SHOWN_CHARACTERS = 60
 NAMED_CLASSES = 10
 NAMED_SUSPECTS = 20
 METHODS = {
@@ -127,15 +128,24 @@ def prediction(record: PredictionRecord, as_paths: bool = False) -> None:
     if "error" in record:
         return
     answer: Mapping[str, Any] = record.get("nearest") or record
-    hidden = ("input", "label_confidence", "novelty")
+    hidden = ("input", "text", "label_confidence", "novelty")
     shown = (value for key, value in answer.items() if key not in hidden)
     values = [_cell(value) for value in shown if isinstance(value, str | float)]
     if pictures := answer.get("pictures"):
         values += pictures.values() if as_paths else ["(for its pictures, add --pictures DIR)"]
     line = "  ".join(values)
-    print_line(f"{record['input']}  {line if record['known'] else f'unknown (nearest: {line})'}")
+    name = record["input"]
+    if text := record.get("text"):
+        name += f"  {text if len(text) <= SHOWN_CHARACTERS else text[: SHOWN_CHARACTERS - 1] + '…'}"
+    line = line if record["known"] else f"unknown (nearest: {line})"
+    print_line(f"{name}  {line}{'  (only its start was read)' if record.get('truncated') else ''}")
     for other in record.get("top", [])[1:]:
         print_line("  or  {task}  {label}  {confidence:.2f}".format_map(other))
+
+
+def exported(model: Json) -> None:
+    """Say what `export` wrote."""
+    print_line(f"Wrote {model['output']}: {model['task']}, with {len(model['classes'])} classes.")
 
 
 def evaluation(metrics: Metrics) -> None:

@@ -1,10 +1,11 @@
-"""The commands that predict: `predict`, `discover`, `evaluate`, `report` and `serve`."""
+"""The commands that predict: `predict`, `discover`, `evaluate`, `report`, `serve` and `export`."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import typer
 from typer import Argument, Option
@@ -35,10 +36,18 @@ from orchestrator.serving.settings import CACHE_MB, INBOX_DAYS, INBOX_MB, TIMEOU
 from orchestrator.store.files import files_at
 from orchestrator.store.keys import KeyRing
 from workloads.base import MAX_TOP_K
+from workloads.registry import find_workload
 
 
 def predict(
-    inputs: Annotated[list[str], Argument(help="Files, folders, zips or tables.")],
+    inputs: Annotated[
+        list[str] | None,
+        Argument(help="Files, folders, zips or tables. For texts, - is standard input."),
+    ] = None,
+    text: Annotated[
+        list[str] | None,
+        Option("--text", metavar="TEXT", help="A text to answer. May be repeated."),
+    ] = None,
     task: Annotated[
         list[str] | None,
         Option(metavar="NAME", help="Route among these tasks only. May be repeated."),
@@ -75,18 +84,20 @@ def predict(
 ) -> None:
     """Route each input to an expert, and answer it."""
     if output:
-        check_output(output, inputs)
+        check_output(output, inputs or [])
     folder = PictureFolder(pictures) if pictures else None
     failed = False
 
     def records() -> Iterator[PredictionRecord]:
         nonlocal failed
         answers = ensemble.iter_predict(
-            *inputs,
+            *sources,
+            text=text or None,
             task=task or None,
             reject=reject,
             reject_rate=reject_rate,
             top_k=top_k,
+            pictures=folder is not None,
             workers=workers,
             gpu=gpu,
             **read_options(columns, exclude, images),
@@ -107,8 +118,10 @@ def predict(
             gate_actors=gate_actors,
             progress=progress,
         )
+        workload = ensemble.describe()["workload"]
+        sources = _sources(inputs or [], bool(text), find_workload(workload).takes_text)
         if folder:
-            folder.check_workload(ensemble.describe()["workload"])
+            folder.check_workload(workload)
         if output:
             write_records(records(), output)
         else:
@@ -118,6 +131,30 @@ def predict(
     if folder and not failed:
         folder.check_written()
     raise typer.Exit(int(failed))
+
+
+def _sources(inputs: list[str], has_text: bool, takes_text: bool) -> list[str | BinaryIO]:
+    """Texts come from standard input if it is named, or if it is piped and nothing else is."""
+    if not (inputs or has_text):
+        if not takes_text or sys.stdin.isatty():
+            raise typer.BadParameter("Give files, folders or tables; or --text, for a text store.")
+        inputs = ["-"]
+    return [sys.stdin.buffer if takes_text and each == "-" else each for each in inputs]
+
+
+def export(
+    task: Annotated[str, Argument(help="An image task.")],
+    output: Annotated[Path, Option(metavar="FILE.onnx")],
+    store: StorePath = DEFAULT_STORE,
+    namespace: Namespace = None,
+    at: At = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write one task to a file that runs with ONNX Runtime alone."""
+    with ProgressDisplay() as progress:
+        ensemble = Ensemble.open(store, namespace=namespace, at=at, progress=progress)
+        exported = ensemble.export(task, output=output)
+    (terminal.json if as_json else display.exported)(exported)
 
 
 def discover(

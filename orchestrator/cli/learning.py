@@ -59,7 +59,10 @@ def init(
     workload: WorkloadName = DEFAULT_WORKLOAD,
     backbone: Annotated[
         str | None,
-        Option(metavar="NAME", help="A timm name, or torchvision:NAME. Default: DINOv2 ViT-S/14."),
+        Option(
+            metavar="NAME",
+            help="A timm name or torchvision:NAME. For text, a Hugging Face name or a folder.",
+        ),
     ] = None,
     image_size: Annotated[
         int | None, Option(min=28, max=1024, metavar="N", help="In pixels. Default: 224.")

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.store.locations import is_remote
+from workloads.base import Workload
 from workloads.errors import ExpertGateError, about
+from workloads.spelling import option
 
 MAX_NAME_LENGTH = 100
 UNNAMED = "unnamed-"
@@ -19,7 +21,11 @@ def name_tasks(given: Iterable[Any]) -> dict[str, Any]:
     """Map task names to data. An item is a path, `NAME=PATH` or a mapping."""
     named: dict[str, Any] = {}
     for item in flatten(given):
-        for name, data in item.items() if isinstance(item, Mapping) else [_name(item)]:
+        if isinstance(item, Mapping) and not hasattr(item, "column_names"):
+            pairs = list(item.items())
+        else:  # which takes in a DatasetDict: its keys are splits, not tasks
+            pairs = [_name(item)]
+        for name, data in pairs:
             _check_name(name)
             if name in named:
                 raise ExpertGateError(
@@ -32,11 +38,27 @@ def name_tasks(given: Iterable[Any]) -> dict[str, Any]:
     return named
 
 
-def flatten(given: Iterable[Any]) -> Iterator[Any]:
-    """Replace each list of paths by its paths. Any other list is a data set, and is left whole."""
+def flatten(given: Iterable[Any], has_texts: bool = False) -> Iterator[Any]:
+    """Replace each list of paths by its paths. Any other list is a data set, and is left whole.
+
+    With `has_texts`, a string in a list is a text, and never a path.
+    """
+    kinds = os.PathLike if has_texts else str | os.PathLike
     for item in given:
-        paths = isinstance(item, list) and all(isinstance(x, str | os.PathLike) for x in item)
+        paths = isinstance(item, list) and all(isinstance(x, kinds) for x in item)
         yield from item if paths else [item]
+
+
+def sources_of(
+    workload: type[Workload], inputs: Iterable[Any], text: str | Iterable[str] | None = None
+) -> list[Any]:
+    """List the sources of the inputs to predict. Those given as `text` come last, as one list."""
+    if text is not None and not workload.takes_text:
+        raise ExpertGateError(
+            f"This store's workload takes no texts. Leave out {option('text')}.", "invalid_option"
+        )
+    texts = [] if text is None else [[text] if isinstance(text, str) else list(text)]
+    return [*flatten(inputs, workload.takes_text), *texts]
 
 
 def about_task(name: str) -> AbstractContextManager[None]:

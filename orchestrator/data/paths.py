@@ -24,3 +24,13 @@ def check_new_folder(path: Path) -> None:
     check_persistent(path)
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise ExpertGateError(f"{path} is not an empty folder. Give a new one.", "invalid_option")
+
+
+def check_output_file(path: Path, *suffixes: str) -> None:
+    """Raise unless a file of one of these formats can be written at this path."""
+    check_persistent(path)
+    if path.suffix.lower() not in suffixes or path.is_dir() or not path.parent.is_dir():
+        raise ExpertGateError(
+            f"Cannot write to {path}. Give a FILE{suffixes[0]} in a folder that exists.",
+            "invalid_option",
+        )

@@ -36,6 +36,7 @@ class Mistake(NamedTuple):
     answer: Json
     """The task that answered, with its answer as users see it."""
     picture: bytes | None
+    text: str | None
 
 
 class Evaluation:
@@ -91,8 +92,8 @@ class Evaluation:
         else:
             return
         if len(kept := self.mistakes[kind].setdefault(task, [])) < MISTAKES_PER_TASK[kind]:
-            picture = workload.picture(prepared)
-            kept.append(Mistake(sample.name, sample.truth, made.task_and_answer(), picture))
+            shown = workload.picture(prepared), workload.describe(prepared).get("text")
+            kept.append(Mistake(sample.name, sample.truth, made.task_and_answer(), *shown))
 
     def rename_samples(self, rename: Callable[[str], str]) -> None:
         """Change the names under which the mistakes are shown."""
@@ -154,7 +155,8 @@ def evaluate(
     for task, source in data.items():
         advance = begin(progress, f"{task}: evaluating")
         with about_task(task):
-            for batch in batched(_tests(workload, source, predictor.snapshot.task(task))):
+            tests = _tests(workload, source, predictor.snapshot.task(task))
+            for batch in batched(tests, workload.window):
                 inputs = [_prepare(predictor, sample) for sample in batch]
                 predictions, truths = predictor.predict_all(inputs), [each.truth for each in batch]
                 evaluation.add(task, predictions, truths)

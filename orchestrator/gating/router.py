@@ -221,14 +221,25 @@ def _route(
     features: Tensor, best: Sequence[list[Score] | ExpertGateError], gates: _Lookup
 ) -> list[Route | ExpertGateError]:
     """Route rows of one scope, given each one's best gates."""
-    kind, routes = gates.cache.kind, list[Route | ExpertGateError]()
-    for row, scores in zip(features, best, strict=True):
+    kind = gates.cache.kind
+    scores = {row: own for row, own in enumerate(best) if isinstance(own, list)}
+    routes: dict[int, Route | ExpertGateError] = {
+        row: own for row, own in enumerate(best) if not isinstance(own, list)
+    }
+
+    def route(rows: list[int]) -> None:
         try:
-            if isinstance(scores, ExpertGateError):
-                raise scores
-            routes.append(kind.route(row, scores, gates))
-        except ExpertGateError as error:  # a competing gate is damaged
-            routes.append(error.with_traceback(None))
+            made = kind.route(features[rows], [scores[row] for row in rows], gates)
+            routes.update(zip(rows, made, strict=True))
+        except ExpertGateError as error:  # a damaged gate fails only the rows that need it
+            if len(rows) == 1:
+                routes[rows[0]] = error.with_traceback(None)
+            else:
+                for row in rows:
+                    route([row])
+
+    if scores:
+        route(list(scores))
 
     def test_novelty(task: str | None, rows: list[int]) -> list[Route | ExpertGateError]:
         if task is None:
@@ -240,7 +251,8 @@ def _route(
             for row, is_known, novelty in zip(rows, known.tolist(), novelties, strict=True)
         ]
 
-    tested = [route.contenders[0] if isinstance(route, Route) else None for route in routes]
+    in_order = map(routes.__getitem__, range(len(best)))
+    tested = [each.contenders[0] if isinstance(each, Route) else None for each in in_order]
     return _by_group(tested, test_novelty)
 
 

@@ -19,6 +19,7 @@ class PredictOptions(Settings):
     top_k: int | None = Field(
         None, ge=1, le=MAX_TOP_K, description="List this many of the likeliest answers."
     )
+    pictures: bool = Field(False, description="Also draw slow pictures, such as heat maps.")
 
     def check(self, snapshot: Snapshot) -> None:
         """Raise if the options conflict with each other, or with the ensemble."""

@@ -47,45 +47,48 @@ class Predictor:
         self, samples: Iterable[Sample], options: PredictOptions = DEFAULTS
     ) -> Iterator[tuple[str, Prediction | ExpertGateError]]:
         """Yield each sample's name and result, in order. One that cannot be read fails alone."""
-        prepared = ((sample.name, self._prepare(sample)) for sample in samples)
-        for batch in batched(prepared, self.workload.window):
-            inputs = [item for _, item in batch if not isinstance(item, ExpertGateError)]
-            log.info("Predicting %d inputs, of which %d can be read", len(batch), len(inputs))
-            predictions = iter(self.predict_all(inputs, options) if inputs else [])
-            for name, item in batch:
-                yield name, item if isinstance(item, ExpertGateError) else next(predictions)
-            del predictions  # they hold the batch's activations
+        return ((name, result) for name, _, result in self._predict_windows(samples, options))
 
     def stream(
         self, samples: Iterable[Sample], options: PredictOptions = DEFAULTS
     ) -> Iterator[PredictionRecord]:
         """Yield a record for each sample, in order."""
 
-        def record(name: str, result: Prediction | ExpertGateError) -> PredictionRecord:
+        def record(
+            name: str, prepared: Any, result: Prediction | ExpertGateError
+        ) -> PredictionRecord:
             if isinstance(result, ExpertGateError):
                 return {"input": name, **error_record(result)}
-            return {"input": name, **self.to_record(result, options)}
+            return {"input": name, **self.to_record(prepared, result, options)}
 
-        return starmap(record, self.predict_samples(samples, options))
+        return starmap(record, self._predict_windows(samples, options))
 
-    def to_record(self, prediction: Prediction | None, options: PredictOptions) -> PredictionRecord:
+    def to_record(
+        self, prepared: Any, prediction: Prediction | None, options: PredictOptions
+    ) -> PredictionRecord:
         """Convert a prediction to a record. None, from an ensemble with no tasks, is unknown."""
+        described = self.workload.describe(prepared)
         record: Json = {"known": False, "task": None, self.workload.answer_key: None}
         if prediction is None:
-            return cast(PredictionRecord, record | {"nearest": None})
+            return cast(PredictionRecord, described | record | {"nearest": None})
         if error := prediction.answer.get("error"):
             message = f"The task {prediction.selection.task!r} cannot answer. {error}"
             return error_record(ExpertGateError(message))
+        answer = prediction.task_and_answer()
+        if options.pictures:
+            expert = self.expert(prediction.selection.task)
+            if drawn := self.workload.explain(prepared, expert, prediction.answer):
+                answer["pictures"] = answer.get("pictures", {}) | drawn
         if options.reject and not prediction.is_known(options.reject_rate):
-            record["nearest"] = prediction.task_and_answer()
+            record["nearest"] = answer
         else:
             ranked = sorted(prediction.selection.probabilities.items(), key=lambda item: -item[1])
             gate = {task: round(probability, 4) for task, probability in ranked}
-            record = {"known": True, **prediction.task_and_answer(), "gate": gate}
+            record = {"known": True, **answer, "gate": gate}
         record["novelty"] = None if prediction.novelty is None else round(prediction.novelty, 4)
         if options.top_k:
             record["top"] = prediction.top(options.top_k)
-        return cast(PredictionRecord, record)
+        return cast(PredictionRecord, described | record)
 
     def at(self, snapshot: Snapshot) -> "Predictor":
         """Return the predictor of another version, on the same gates and experts."""
@@ -94,6 +97,19 @@ class Predictor:
     def expert(self, task: str) -> Expert:
         """Return a task's expert, loading it if need be."""
         return self._experts[self.snapshot.task(task)]
+
+    def _predict_windows(
+        self, samples: Iterable[Sample], options: PredictOptions
+    ) -> Iterator[tuple[str, Any, Prediction | ExpertGateError]]:
+        """Yield each sample's name, its prepared input and its result."""
+        prepared = ((sample.name, self._prepare(sample)) for sample in samples)
+        for batch in batched(prepared, self.workload.window):
+            inputs = [item for _, item in batch if not isinstance(item, ExpertGateError)]
+            log.info("Predicting %d inputs, of which %d can be read", len(batch), len(inputs))
+            predictions = iter(self.predict_all(inputs, options) if inputs else [])
+            for name, item in batch:
+                yield name, item, item if isinstance(item, ExpertGateError) else next(predictions)
+            del predictions  # they hold the batch's activations
 
     def _prepare(self, sample: Sample) -> Any:
         try:

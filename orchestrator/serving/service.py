@@ -15,6 +15,7 @@ from orchestrator.inference.predictor import Predictor, error_record
 from orchestrator.progress import Recorder
 from orchestrator.schemas import PredictionRecord
 from orchestrator.serving.batcher import Batcher, Decoder
+from orchestrator.serving.fairness import FairPool
 from orchestrator.serving.http.auth import Access, Caller
 from orchestrator.serving.http.limits import Capacity, Reserve, check_inputs, metered
 from orchestrator.serving.inbox_writer import Candidate, InboxWriter, reason_to_keep
@@ -57,6 +58,8 @@ class Service:
     timeout: float
     inbox: InboxWriter | None = None
     capacity: Capacity = field(default_factory=Capacity)
+    drawing: FairPool = field(default_factory=lambda: FairPool(1, "drawing"))
+    """Pictures take many passes, so they are drawn one at a time, beside the batches."""
 
     def namespaces(self) -> set[str]:
         """Return the names that a request may give."""
@@ -136,7 +139,8 @@ class Service:
         count(outcome=outcome, nearest=made.selection.task if made else "")
         if self.inbox and (reason := reason_to_keep(made)):
             self.inbox.offer(caller.namespace, Candidate.of(*upload, reason, prepared, made))
-        record = predictor.to_record(made, options)
+        to_record = partial(predictor.to_record, prepared, made, options)
+        record = await self.drawing.run(caller, to_record) if options.pictures else to_record()
         if caller.namespace == DEFAULT_NAMESPACE and (task := record.get("task")):
             self.recorder.record("routes", task=task)
         return record

@@ -114,3 +114,15 @@ def test_merging_classes_is_learning_them_as_one_and_dropping_keeps_the_covarian
     dropped = whole.relabel(ClassMapping.between("abc", "ac"))
     torch.testing.assert_close(dropped.means, whole.means[[0, 2]])
     torch.testing.assert_close(dropped.squares / dropped.samples, whole.squares / whole.samples)
+
+
+def test_a_large_pool_keeps_the_directions_that_its_parts_share():
+    generator = torch.Generator().manual_seed(0)
+    spread = torch.cat([torch.full((8,), 10.0), torch.ones(292)])
+    samples = torch.randn(8, 400, 300, generator=generator) * spread
+    parts = [ClassStatistics.of(each, torch.zeros(400).long(), 200) for each in samples]
+    exact, pooled = (
+        sum(part.factor.T @ part.factor for part in parts),
+        ClassStatistics.pool(parts, 8),
+    )
+    assert (pooled.factor.T @ pooled.factor - exact).norm() < 0.1 * exact.norm()

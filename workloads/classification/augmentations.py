@@ -1,18 +1,15 @@
-"""Augmentations that a task's gate should tolerate: greyscale, and JPEG compression."""
+"""Changes to an image that should alter neither its task nor its label."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 
 import torch
 from PIL import Image
 from torch import Tensor
+from torchvision.transforms.v2 import RandomResizedCrop
 
-from workloads.base import Augmentation, Sample
-from workloads.batching import BATCH_SIZE
-from workloads.classification.backbone import Backbone
-from workloads.reading.images import to_image, to_pixels
-
-SAMPLES = 96
+CROP_AREA = (0.5, 1.0)
+CROP_ASPECT = (0.86, 1.16)
 
 
 def _as_jpeg(image: Image.Image) -> bytes:
@@ -21,40 +18,19 @@ def _as_jpeg(image: Image.Image) -> bytes:
     return file.getvalue()
 
 
-TRANSFORMS: list[Callable[[Image.Image], Image.Image | bytes]] = [
+GATE_TRANSFORMS: list[Callable[[Image.Image], Image.Image | bytes]] = [
     lambda i: i.convert("L"),
     _as_jpeg,
 ]
+"""Those that a task's gate should tolerate."""
 
 
-class AugmentationSampler:
-    """Augments a random subset of the first `count` samples as they stream past.
+def random_crops(images: Tensor, generator: torch.Generator) -> Tensor:
+    """Crop each of [batch, 3, side, side] images at random, and resize it back.
 
-    It shares the caching pass, because a second pass over the data might come in another order.
+    There are no flips or colour changes, because a label may depend on either.
     """
-
-    def __init__(self, backbone: Backbone, count: int) -> None:
-        self._backbone = backbone
-        order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
-        self._chosen = set(order[:SAMPLES].tolist())
-        self._augmented: dict[int, Tensor] = {}
-
-    def observe(self, samples: Iterable[tuple[Sample, bool]]) -> Iterator[tuple[Sample, bool]]:
-        """Yield the samples unchanged, keeping augmented copies of the chosen ones."""
-        size = self._backbone.settings.image_size
-        for row, (sample, validation_only) in enumerate(samples):
-            if row in self._chosen and not validation_only:
-                image = to_image(sample.load(), longest=4 * size)
-                self._augmented[row] = torch.stack([to_pixels(f(image), size) for f in TRANSFORMS])
-            yield sample, validation_only
-
-    def augmentations(self) -> list[Augmentation]:
-        """Return the gate features of the copies, for each transform. Call it after `observe`."""
-        rows = torch.tensor(list(self._augmented))
-        by_transform = torch.stack(list(self._augmented.values()), 1)
-        return [Augmentation(rows, self._features(pixels)) for pixels in by_transform]
-
-    def _features(self, pixels: Tensor) -> Tensor:
-        backbone = self._backbone
-        outputs = (backbone.run(backbone.normalise(batch)) for batch in pixels.split(BATCH_SIZE))
-        return torch.cat([backbone.gate_features(activations).cpu() for activations in outputs])
+    with torch.random.fork_rng(devices=[]):  # torchvision draws from the global generator
+        torch.default_generator.manual_seed(int(torch.randint(1 << 62, (), generator=generator)))
+        crop = RandomResizedCrop(images.shape[-1], CROP_AREA, CROP_ASPECT, antialias=False)
+        return torch.stack([crop(image) for image in images])

@@ -1,4 +1,4 @@
-"""The frozen, pretrained network that all tasks share."""
+"""The frozen, pretrained image network that all tasks share."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -14,9 +14,10 @@ from pydantic import Field
 from timm.layers import Attention
 from torch import Tensor, nn
 
-from workloads.base import Weights
+from workloads.base import Encoding, SavedExpert, Weights
+from workloads.batching import batched
 from workloads.classification import pretrained
-from workloads.classification.adapters import Adapter, Segment, applying
+from workloads.classification.augmentations import GATE_TRANSFORMS, random_crops
 from workloads.classification.blocks import matches_model, single_block, split_blocks
 from workloads.classification.features import (
     average_pool,
@@ -28,9 +29,19 @@ from workloads.classification.features import (
     standardise,
 )
 from workloads.classification.frozen import freeze
+from workloads.classifier.adapters import (
+    Adapter,
+    Segment,
+    applying,
+    approximate,
+    make_adaptable,
+    new_adapter,
+)
+from workloads.classifier.backbone import Backbone, Trainable
+from workloads.classifier.depths import depth_of
 from workloads.errors import ExpertGateError, first_line
-from workloads.hardware import best_device, best_dtype
-from workloads.settings import Settings
+from workloads.reading.images import Source, to_image, to_pixels
+from workloads.settings import GateSettings, Settings
 from workloads.spelling import option
 
 
@@ -142,13 +153,17 @@ def _same_shape(given: object, expected: Tensor) -> bool:
     return isinstance(given, Tensor) and given.shape == expected.shape
 
 
-class Backbone:
-    """A sequence of frozen blocks. An expert of depth d adapts the last d."""
+class ImageBackbone(Backbone):
+    """A timm or torchvision model. An input is [side, side, 3] uint8 pixels."""
 
-    def __init__(self, settings: BackboneSettings, weights: Weights) -> None:
+    noun = "image"
+    pretext_transforms = 3
+
+    def __init__(
+        self, settings: BackboneSettings, weights: Weights, portable: bool = False
+    ) -> None:
+        super().__init__(portable)
         self.settings = settings
-        self.device = best_device()
-        self.dtype = best_dtype(self.device)
         model = pretrained.architecture(settings.backbone, settings.image_size)
         self._original = (
             (split_blocks if settings.chained else single_block)(model).eval().requires_grad_(False)
@@ -164,16 +179,51 @@ class Backbone:
             for layer in self._original.modules():
                 if isinstance(layer, Attention):
                     vars(layer)["fused_attn"] = False
-        self._blocks = freeze(copy.deepcopy(self._original), self.device, self.dtype)
+        self.blocks = freeze(copy.deepcopy(self._original), self.device, self.dtype)
         self._mean = 255 * torch.tensor(settings.mean, device=self.device).view(3, 1, 1)
         self._std = 255 * torch.tensor(settings.std, device=self.device).view(3, 1, 1)
 
     def __len__(self) -> int:
-        return len(self._blocks)
+        return len(self.blocks)
 
     def top(self, depth: int) -> nn.Sequential:
         """Copy the last `depth` blocks in float32, keeping their names in the full sequence."""
         return copy.deepcopy(self._original[len(self) - depth :])
+
+    def tuned_top(self, saved: SavedExpert, depth: int) -> nn.Sequential:
+        """Like `top`, but with the weights of an expert that is a tuned copy, where it has any."""
+        prefix, blocks = "branch.blocks.", self.top(depth)
+        tuned = {
+            k.removeprefix(prefix): w for k, w in saved.weights.items() if k.startswith(prefix)
+        }
+        blocks.load_state_dict(blocks.state_dict() | tuned)
+        return blocks
+
+    def adapter_of(self, expert: SavedExpert) -> Adapter:
+        """Return an expert's adapter or, for format 1's tuned copy, the adapter nearest to it."""
+        if (adapter := super().adapter_of(expert)) or not (depth := depth_of(expert)):
+            return adapter
+        nearest = approximate(self.tuned_top(expert, depth), self.top(depth))
+        return {name: factor.contiguous() for name, factor in nearest.items()}
+
+    def trainable(self, depth: int) -> Trainable:
+        """Copy the last `depth` blocks for training."""
+        blocks = make_adaptable(self.top(depth).to(self.device, self.dtype))
+        adapter = new_adapter(blocks, self.run(self.example(), depth)[-1])
+        return Trainable(lambda lower: self.gate_features(run_blocks(lower, blocks)), adapter)
+
+    def prepare(self, loaded: Source) -> Tensor:
+        """Decode and resize an image."""
+        return to_pixels(loaded, self.settings.image_size)
+
+    def augment(self, loaded: Source) -> Tensor:
+        """Return an image in greyscale, and after JPEG compression."""
+        image = to_image(loaded, longest=4 * self.settings.image_size)
+        return torch.stack([self.prepare(change(image)) for change in GATE_TRANSFORMS])
+
+    def transform(self, one: Tensor, number: int) -> Tensor:
+        """Give an image this number of quarter turns."""
+        return one.rot90(number)
 
     def weight_scale(self) -> float:
         """Return the median standard deviation of the weight matrices and kernels."""
@@ -192,20 +242,34 @@ class Backbone:
 
         Returns the input, then each block's output.
         """
-        return run_blocks([images.to(self.dtype)], list(self._blocks)[: len(self) - depth])
+        return run_blocks([images.to(self.dtype)], list(self.blocks)[: len(self) - depth])
 
-    def place(self, adapter: Adapter) -> Adapter:
-        """Convert an adapter to the backbone's device and precision."""
-        return {name: factor.to(self.device, self.dtype) for name, factor in adapter.items()}
+    def lower(
+        self, inputs: Tensor, depth: int, generator: torch.Generator | None = None
+    ) -> list[Tensor]:
+        """Normalise pixels, crop them at random if there is a generator, and `run` them."""
+        images = self.normalise(inputs)
+        return self.run(random_crops(images, generator) if generator else images, depth)
+
+    def encode(self, pixels: Sequence[Tensor]) -> Encoding:
+        """Run all the blocks. The state holds each image's activations after every one."""
+        features, state = [], []
+        for batch in batched(pixels):
+            activations = self.lower(torch.stack(batch), 0)
+            features.append(self.gate_features(activations))
+            state += list(zip(*activations, strict=True))
+        return Encoding(torch.cat(features).cpu(), state)
+
+    def resume(self, encoding: Encoding, rows: Sequence[int], depth: int) -> list[Tensor]:
+        """Gather the activations below the last `depth` blocks, with no further pass."""
+        states = (encoding.state[row][:-depth] for row in rows)
+        return [torch.stack(layer) for layer in zip(*states, strict=True)]
 
     @torch.no_grad()
     def adapted_features(self, lower: list[Tensor], segments: Sequence[Segment]) -> Tensor:
-        """Finish a `run` that stopped below the adapters, and return its `gate_features`.
-
-        It is one pass, in which each segment of the batch goes through its own, `place`d adapter.
-        """
+        """Finish a `run` that stopped below the adapters, and return its `gate_features`."""
         with applying(segments):
-            activations = run_blocks(lower, list(self._blocks)[len(lower) - 1 :])
+            activations = run_blocks(lower, list(self.blocks)[len(lower) - 1 :])
         return self.gate_features(activations).cpu()
 
     def gate_features(self, activations: list[Tensor]) -> Tensor:
@@ -213,6 +277,16 @@ class Backbone:
         if self.settings.preset == "paper":  # the last convolution's output
             return standardise(self._global_pool(_last_map(activations)))
         return concatenate(self._feature_blocks(activations))
+
+    @cached_property
+    def statistics(self) -> GateSettings:
+        """The default rank and ridge, in `feature_blocks`."""
+        return GateSettings(feature_blocks=self.feature_blocks)
+
+    @property
+    def top_width(self) -> int:
+        """The width of the first two blocks of features."""
+        return self.feature_blocks[1]
 
     @cached_property
     def feature_blocks(self) -> tuple[int, ...]:

@@ -5,13 +5,13 @@ import hashlib
 import torch
 
 from workloads.base import Plan, SavedExpert, Trained, Trainer
-from workloads.classification.backbone import Backbone
-from workloads.classification.branches import CopiedBranch
-from workloads.classification.cache import TaskCache
-from workloads.classification.candidates import Candidate, FrozenHead
-from workloads.classification.depths import depth_of
-from workloads.classification.head import calibrated_head, scale, validate_head
-from workloads.classification.tuning import Examples, Schedule, Teacher, Tuning, tuning_title
+from workloads.classification.backbone import ImageBackbone
+from workloads.classification.copies import CopiedBranch
+from workloads.classifier.cache import TaskCache
+from workloads.classifier.candidates import Candidate, FrozenHead
+from workloads.classifier.depths import depth_of
+from workloads.classifier.head import calibrated_head, scale, validate_head
+from workloads.classifier.tuning import Examples, Schedule, Teacher, Tuning, tuning_title
 from workloads.rows import Rows
 
 EPOCHS = 8
@@ -20,7 +20,7 @@ RELATIVE_LR = 0.0023
 HEAD_RATE_FACTOR = 3
 
 
-def copy_schedule(backbone: Backbone, depth: int, lr_scale: float) -> Schedule:
+def copy_schedule(backbone: ImageBackbone, depth: int, lr_scale: float) -> Schedule:
     """Return the schedule for a tuned copy of this depth, which keeps its best epoch.
 
     The rate is proportional to the backbone's weights: Adam's step size ignores their scale, which
@@ -30,13 +30,13 @@ def copy_schedule(backbone: Backbone, depth: int, lr_scale: float) -> Schedule:
     return Schedule(EPOCHS, lr, HEAD_RATE_FACTOR * lr, patience=EPOCHS)
 
 
-def train_copy(backbone: Backbone, cache: TaskCache, plan: Plan, trainer: Trainer) -> Trained:
+def train_copy(backbone: ImageBackbone, cache: TaskCache, plan: Plan, trainer: Trainer) -> Trained:
     """Tune all blocks, or the plan's depth, from the parent or from the pretrained network."""
     frozen, depth = FrozenHead(backbone, cache), len(backbone) if plan.depth is None else plan.depth
     if depth == 0:
         return frozen.finish(Candidate(frozen.result), [])
 
-    parent, features = None, cache.branch_features
+    parent, features = None, pretrained_features(backbone, cache)
     if plan.parent and 0 < depth_of(plan.parent) <= depth:
         inherited = _parent_features(backbone, cache, plan.parent)
         is_better = validate_head(inherited, cache).score >= validate_head(features, cache).score
@@ -69,13 +69,17 @@ def train_copy(backbone: Backbone, cache: TaskCache, plan: Plan, trainer: Traine
     return frozen.finish(tuned, [account, "The paper preset uses the tuned network alone"])
 
 
+def pretrained_features(backbone: ImageBackbone, cache: TaskCache) -> Rows:
+    """Return what the head of a copy reads, before any tuning."""
+    return cache.derived(
+        "branch-features", lambda pixels: backbone.branch_features(backbone.lower(pixels, 0)[-1])
+    )
+
+
 @torch.no_grad()
-def _parent_features(backbone: Backbone, cache: TaskCache, parent: SavedExpert) -> Rows:
+def _parent_features(backbone: ImageBackbone, cache: TaskCache, parent: SavedExpert) -> Rows:
     branch = CopiedBranch.load(backbone, parent).for_inference()
     digest = hashlib.sha256(parent.weights["branch.head.weight"].numpy().tobytes()).hexdigest()
     return cache.derived(
-        f"features-{digest}",
-        lambda rows: branch.features(
-            backbone.run(backbone.normalise(cache.pixels[rows]), branch.depth)
-        ),
+        f"features-{digest}", lambda pixels: branch.features(backbone.lower(pixels, branch.depth))
     )

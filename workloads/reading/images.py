@@ -36,6 +36,7 @@ UNSUPPORTED_SUFFIXES = frozenset(
 """Formats that cannot be decoded. They only cause a warning, as a JPEG copy is often there too."""
 DECODE_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error)
 """What the decoders raise on a damaged file."""
+CHANNELS = (1, 3, 4)
 NEAR_WHITE = 240
 """A transparent image with no pixel darker than this would be invisible on white."""
 TOO_LARGE = f"The image has more than {MAX_PIXELS // 10**6} megapixels. Scale it down."
@@ -69,15 +70,38 @@ def names_an_image(cell: str) -> bool:
     return PurePosixPath(cell).suffix.lower() in SUFFIXES
 
 
-def in_cell(cell: Any, folder: Path) -> bytes | Path:
-    """Return the image in a table's cell: its bytes, or its path joined to `folder`."""
+def in_cell(cell: Any, folder: Path) -> Source:
+    """Return the image in a table's cell, or its path joined to `folder`."""
     if isinstance(cell, dict):
         cell = cell.get("bytes") or cell.get("path")
-    if isinstance(cell, bytes):
+    if isinstance(cell, np.ndarray):
+        return from_array(cell)
+    if isinstance(cell, bytes | Image.Image):
         return cell
     if isinstance(cell, str) and cell:
         return folder / cell.replace("\\", "/")
     raise ExpertGateError("This row has no image. Give it an image's bytes or path, or drop it.")
+
+
+def from_array(array: np.ndarray) -> Image.Image:
+    """Convert a [height, width] or [height, width, channels] array, of grey, RGB or RGBA."""
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    is_shaped = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in CHANNELS)
+    if not (is_shaped and array.size and array.dtype.kind in "buif"):
+        raise ExpertGateError(
+            f"An array of {array.dtype} with the shape {array.shape} is not an image. "
+            "Give numbers, as [height, width] or [height, width, 3]."
+        )
+    if array.dtype in (np.uint8, np.bool_):
+        return Image.fromarray(array)
+    try:
+        mode = "I;16" if array.dtype == np.uint16 else "F" if array.dtype.kind == "f" else "I"
+        return _eight_bit(array, mode)
+    except ValueError as error:
+        raise ExpertGateError(
+            f"The array is not an image: {error}. Give pixels that are not normalised."
+        ) from None
 
 
 def to_pixels(source: Source, size: int) -> Tensor:
@@ -184,7 +208,7 @@ def _with_alpha(bitmap: BmpImageFile) -> Image.Image:
 
 def _rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
-        image = _eight_bit(image)
+        image = _eight_bit(np.asarray(image), image.mode)
     if image.has_transparency_data:
         image = image if image.mode == "RGBA" else image.convert("RGBA")
         on_white = _on_background(image, "white")
@@ -193,10 +217,9 @@ def _rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _eight_bit(grey: Image.Image) -> Image.Image:
+def _eight_bit(values: np.ndarray, mode: str) -> Image.Image:
     """Scale a 16- or 32-bit image to 8 bits, inferring the white level. Pillow would clip it."""
-    values = np.asarray(grey)
-    whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(grey.mode, (65535,))
+    whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(mode, (65535,))
     white = next((white for white in whites if values.max() <= white), None)
     if white is None or values.min() < 0:
         raise ValueError("its values are not from 0 to 1, 255 or 65,535")

@@ -20,6 +20,10 @@ from workloads.spelling import option
 SEPARATORS = ",\t;|"
 HEAD_LINES = 100
 """The data must begin within so many lines."""
+NO_SEPARATOR = "\x1f"
+"""For a table of one column, whose cells may hold any real separator without quotes."""
+
+csv.field_size_limit(16 << 20)  # a cell may be a whole document
 
 
 class Row(NamedTuple):
@@ -179,6 +183,7 @@ class Sheet(Table):
         with self._opened() as file:
             head = list(islice(file, HEAD_LINES))
             layouts = {s: _detect_layout(list(_lines(head, s)), is_data, names) for s in SEPARATORS}
+        self._format: dict[str, Any] = {}
         self._separator = max(layouts, key=lambda separator: layouts[separator].score)
         _, self._start, header, self.example, self.above_header = layouts[self._separator]
         self.names = header or [str(place + 1) for place in range(len(self.example))]
@@ -188,7 +193,7 @@ class Sheet(Table):
         """Yield each data row, skipping blank lines and repeats of the header."""
         width = len(self.names)
         with self._opened() as file:
-            for line, cells in _lines(file, self._separator):
+            for line, cells in _lines(file, self._separator, **self._format):
                 if line < self._start or cells == self.names:
                     continue
                 place = f"{self.path}, line {line}"
@@ -211,8 +216,43 @@ class Sheet(Table):
         except (csv.Error, OSError) as error:
             raise ExpertGateError(
                 f"{self.path} cannot be read as a table ({first_line(error)}). "
-                "Check it for a quote that is not closed."
+                "Check it for a quote that is not closed. A quote inside a quoted cell is doubled."
             ) from None
+
+
+class ProseSheet(Sheet):
+    """A CSV or TSV file of free text, in which any line could be a data row.
+
+    So the header is the first line with the most `expected` names, and quotes must be well formed.
+    """
+
+    def __init__(self, path: Path, expected: Iterable[str]) -> None:
+        self._source = self.path = path
+        names = set(map(normalise_name, expected))
+        with self._opened() as file:
+            head = list(islice(file, HEAD_LINES))
+            lines = [(each, *line) for each in SEPARATORS for line in _lines(head, each)]
+
+        def rank(line: tuple[str, int, list[str]]) -> tuple[int, bool, int, int]:
+            _, number, cells = line
+            named = len(names.intersection(map(normalise_name, cells)))
+            return min(2, named), not named and _filled(cells) > 1, -number, _filled(cells)
+
+        self._separator, header, self.names = max(lines, key=rank, default=(",", 0, []))
+        self._start, self._format = header + 1, {"strict": True}
+        if len(self.names) == 1:
+            self._separator = NO_SEPARATOR
+        if self._separator in ("\t", NO_SEPARATOR) and not self._is_quoted():
+            self._format = {"quoting": csv.QUOTE_NONE}
+
+    def _is_quoted(self) -> bool:
+        """Spreadsheets quote cells in any file. Other programs write TSV with no quoting at all."""
+        with self._opened() as file:
+            cells = (cell for _, row in _lines(file, self._separator, strict=True) for cell in row)
+            try:
+                return not any("\t" in cell and "\n" in cell for cell in cells)
+            except csv.Error:
+                return False
 
 
 def is_parquet(path: Path) -> bool:
@@ -290,12 +330,17 @@ def _detect_layout(
     return _SheetLayout(width, header + 1, above[header], example, titles[-1] if titles else [])
 
 
-def _lines(text: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+def _lines(text: Iterable[str], separator: str, **format: Any) -> Iterator[tuple[int, list[str]]]:
     """Yield the number and the cells of each non-blank line."""
-    reader = csv.reader(text, delimiter=separator, skipinitialspace=True)
-    for cells in reader:
-        if any(cells := [cell.strip() for cell in cells]):
-            yield reader.line_num, cells
+    reader = csv.reader(text, delimiter=separator, skipinitialspace=True, **format)
+    first = 1
+    try:
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield reader.line_num, cells
+            first = reader.line_num + 1
+    except csv.Error as error:
+        raise csv.Error(f"in the row that starts at line {first}: {error}") from None
 
 
 def _filled(cells: list[str]) -> int:

@@ -36,8 +36,8 @@ class Novelty(NamedTuple):
 
     @classmethod
     def of(cls, scores: Tensor, threshold: Tensor, held_out: Tensor | None) -> Self:
-        """Compare [batch] novelty scores with a threshold, and with sorted held-out scores."""
-        ranks = None if held_out is None else torch.searchsorted(held_out, scores) / len(held_out)
+        """Compare [batch] novelty scores with a threshold, and with held-out scores."""
+        ranks = None if held_out is None else (held_out < scores[:, None]).sum(1) / len(held_out)
         return cls(scores <= threshold, ranks)
 
 
@@ -116,8 +116,10 @@ class GateKind(ABC):
         return "new_task"
 
     @abstractmethod
-    def route(self, features: Tensor, scores: Sequence[Score], gates: GateLookup) -> Route:
-        """Make the route of one input, from its [width] features and its top-k scores."""
+    def route(
+        self, features: Tensor, scores: Sequence[Sequence[Score]], gates: GateLookup
+    ) -> list[Route]:
+        """Make the route of each row of [batch, width] features, from its top-k scores."""
 
     @abstractmethod
     def estimate_overlap(

@@ -78,11 +78,15 @@ class GaussianGate(GateKind):
         """Compare each input's Mahalanobis distance with those of the held-out data."""
         return Novelty.of(self._distances(gate, features), gate["threshold"], gate.get("held_out"))
 
-    def route(self, features: Tensor, scores: Sequence[Score], gates: GateLookup) -> Route:
+    def route(
+        self, features: Tensor, scores: Sequence[Sequence[Score]], gates: GateLookup
+    ) -> list[Route]:
         """Give each task its posterior probability under a uniform prior."""
-        count = int((~features.isnan()).sum())
-        posterior = softmax({task: -count * math.log(error) for error, task in scores})
-        return Route(posterior, (scores[0].task,))
+        counts = (~features.isnan()).sum(1).tolist()
+        return [
+            Route(softmax({task: -count * math.log(error) for error, task in own}), (own[0].task,))
+            for count, own in zip(counts, scores, strict=True)
+        ]
 
     def estimate_overlap(
         self, old: Mapping[str, OldGate], new: Weights, data: GateData

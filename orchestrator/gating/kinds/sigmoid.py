@@ -68,7 +68,13 @@ class SigmoidGate(GateKind):
         """Accept every input: the paper has no novelty detection."""
         return Novelty(torch.ones(len(features), dtype=torch.bool))
 
-    def route(self, features: Tensor, scores: Sequence[Score], gates: GateLookup) -> Route:
+    def route(
+        self, features: Tensor, scores: Sequence[Sequence[Score]], gates: GateLookup
+    ) -> list[Route]:
+        """Route each input by its errors alone."""
+        return [self._route(own, gates) for own in scores]
+
+    def _route(self, scores: Sequence[Score], gates: GateLookup) -> Route:
         """Give the paper's probabilities, p_i = exp(-er_i / t) / Σ_j exp(-er_j / t).
 
         Those are nearly flat even where the route is certain, so the task's confidence comes from

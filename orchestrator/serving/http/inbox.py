@@ -1,6 +1,6 @@
 """The routes under /inbox, which the Review view calls."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, Depends, HTTPException, Path, Request, Response
 from pydantic import AfterValidator, Field, StringConstraints, ValidationError, model_validator
@@ -11,10 +11,11 @@ from orchestrator.schemas import InboxListing
 from orchestrator.serving.fairness import FairPool
 from orchestrator.serving.http.auth import check_same_origin
 from orchestrator.serving.http.dependencies import Authenticated
-from orchestrator.serving.http.routes import BODY, read_uploads
+from orchestrator.serving.http.uploads import BODY, read_uploads
 from orchestrator.serving.inbox_writer import MAX_INPUTS, Candidate, InboxWriter
 from orchestrator.serving.review import decide, list_inbox
 from orchestrator.serving.service import Service
+from workloads.base import Json
 from workloads.errors import ExpertGateError
 from workloads.settings import Settings
 
@@ -97,7 +98,8 @@ def router(service: Service) -> APIRouter:
         """Keep one input whose answer was wrong. The reply has its `id`."""
         _, caller, predictor = call
         async with service.admitted(call) as (request, reserve):
-            if len(uploads := await read_uploads(request)) != 1:
+            uploads, _ = await read_uploads(request, predictor.workload.takes_text)
+            if len(uploads) != 1:
                 raise HTTPException(400, "Send one input, as the body or as a multipart file.")
             reserve("inputs", 1)
             [upload], made = uploads, None
@@ -123,19 +125,32 @@ def router(service: Service) -> APIRouter:
             arguments = inbox, set(said.inputs), None if said.discard else decision
             return {"changed": await files.run(call.caller, decide, *arguments)}
 
-    @routes.get("/{id}/picture", response_class=Response)
-    async def picture(
+    async def prepared_input(
         call: Authenticated,
         inbox: Annotated[Inbox, Depends(own_inbox)],
         key: Annotated[Id, Path(alias="id")],
-    ) -> Response:
-        """A PNG thumbnail of one input. What a caller uploaded is never sent to a browser."""
+    ) -> Any:
         async with service.admitted(call):
             if not (content := await files.run(call.caller, inbox.read, key, Part.CONTENT)):
                 raise HTTPException(404, "The inbox has no such input.")
-            prepared = await service.decoder.decode(content, call.caller)
-            drawn = await files.run(call.caller, call.predictor.workload.picture, prepared)
+            return await service.decoder.decode(content, call.caller)
+
+    @routes.get("/{id}/picture", response_class=Response)
+    async def picture(
+        call: Authenticated, prepared: Annotated[Any, Depends(prepared_input)]
+    ) -> Response:
+        """A PNG thumbnail of one input. A file that a caller uploaded is never sent on."""
+        if not (drawn := await files.run(call.caller, call.predictor.workload.picture, prepared)):
+            raise HTTPException(404, "This input has no picture.")
         return Response(drawn, 200, PRIVATE, "image/png")
+
+    @routes.get("/{id}/text")
+    async def text(
+        call: Authenticated, prepared: Annotated[Any, Depends(prepared_input)], response: Response
+    ) -> Json:
+        """One input's `text`, as far as it is read, and whether it is `truncated`."""
+        response.headers.update(PRIVATE)
+        return call.predictor.workload.describe(prepared)
 
     return routes
 

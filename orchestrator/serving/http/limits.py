@@ -8,6 +8,8 @@ from fastapi import HTTPException, Request
 from starlette.types import Message
 
 MAX_BODY_BYTES = 64 << 20
+MAX_TEXT_BODY_BYTES = 4 << 20
+"""For texts in JSON or a form, which take many times their size to parse."""
 MAX_INPUTS = 64
 AT_ONCE = {"requests": 128, "inputs": 256, "bytes": 8 * MAX_BODY_BYTES}
 HEADROOM = 2
@@ -60,6 +62,11 @@ def check_inputs(count: int) -> None:
         )
 
 
+def check_text_body(body: bytes) -> None:
+    """Refuse a large body of texts, before it is parsed."""
+    _check_body(len(body), MAX_TEXT_BODY_BYTES)
+
+
 def metered(request: Request, reserve: Reserve) -> Request:
     """Wrap a request, so that it is refused as soon as its body is known to pass a limit."""
     if request.headers.get("content-encoding", "identity").lower() != "identity":
@@ -78,8 +85,6 @@ def metered(request: Request, reserve: Reserve) -> Request:
     return Request(request.scope, receive)
 
 
-def _check_body(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise HTTPException(
-            413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Send less at a time."
-        )
+def _check_body(size: int, limit: int = MAX_BODY_BYTES) -> None:
+    if size > limit:
+        raise HTTPException(413, f"The body is larger than {limit >> 20} MiB. Send less at a time.")

@@ -4,6 +4,7 @@ import asyncio
 import importlib.metadata
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
@@ -113,11 +114,12 @@ class _Parser:
 
     def __init__(self, predictor: Predictor) -> None:
         self._outputs = list(_outputs(predictor, []))
+        self._parse = partial(parse_request, takes_text=predictor.workload.takes_text)
 
     async def parse(self, request: Request) -> ParsedRequest:
         body, length = await request.body(), request.headers.get(JSON_LENGTH)
         try:
-            self.request, files = await asyncio.to_thread(parse_request, body, length)
+            self.request, files = await asyncio.to_thread(self._parse, body, length)
         except ValueError as error:
             raise HTTPException(400, f"The request cannot be read ({error}). {USAGE}") from None
         for output in self.request.outputs:

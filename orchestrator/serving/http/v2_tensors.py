@@ -1,7 +1,7 @@
 """Inference requests and responses of the Open Inference Protocol, in JSON or binary form.
 
-JSON cannot carry a file's bytes, so there an input is base64. In the binary form, tensors follow
-the JSON, and each element of a BYTES tensor comes after its length.
+JSON cannot carry a file's bytes, so there a file is base64, and a text is itself. In the binary
+form, tensors follow the JSON, and each element of a BYTES tensor comes after its length.
 """
 
 import base64
@@ -10,18 +10,18 @@ import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
-from orchestrator.serving.http.limits import MAX_INPUTS
+from orchestrator.serving.http.limits import MAX_INPUTS, check_text_body
 from workloads.base import Json
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 INPUT = "input"
 MAX_COMMAS = 1000
 """Far more than a request needs. A long list would take many times its size to parse."""
-USAGE = f"Send one BYTES tensor named {INPUT!r}, of 1 to {MAX_INPUTS} encoded files."
+USAGE = f"Send one BYTES tensor named {INPUT!r}, of 1 to {MAX_INPUTS} encoded files or texts."
 
 Datatype = Literal["BOOL", "FP32", "BYTES"]
 _LENGTH = struct.Struct("<I")
@@ -38,7 +38,11 @@ class _Input(BaseModel):
     name: Literal["input"]
     datatype: Literal["BYTES"]
     shape: list[int]
-    data: list[str] | list[list[str]] | None = None
+    data: (
+        Annotated[list[str], Field(fail_fast=True)]
+        | Annotated[list[list[str]], Field(fail_fast=True)]
+        | None
+    ) = None
 
 
 class _Output(BaseModel):
@@ -55,10 +59,14 @@ class InferenceRequest(BaseModel):
     outputs: list[_Output] = []
 
 
-def parse_request(body: bytes, json_length: str | None) -> tuple[InferenceRequest, list[bytes]]:
+def parse_request(
+    body: bytes, json_length: str | None, takes_text: bool = False
+) -> tuple[InferenceRequest, list[bytes]]:
     """Return the request and its files, or raise ValueError with the cause."""
     cut = len(body) if json_length is None else int(json_length)
-    if body.count(b",", 0, cut) > MAX_COMMAS:
+    if takes_text:
+        check_text_body(body[:cut])
+    elif body.count(b",", 0, cut) > MAX_COMMAS:
         raise ValueError("it holds too many values")
     try:
         request = InferenceRequest.model_validate_json(body[:cut])
@@ -70,10 +78,7 @@ def parse_request(body: bytes, json_length: str | None) -> tuple[InferenceReques
         files = list(islice(_unpack(body, cut), MAX_INPUTS + 1))
     else:
         texts = [text for row in tensor.data for text in ([row] if isinstance(row, str) else row)]
-        try:
-            files = [base64.b64decode("".join(text.splitlines()), validate=True) for text in texts]
-        except ValueError:
-            raise ValueError("in JSON, each file is given in base64") from None
+        files = list(map(str.encode if takes_text else _from_base64, texts))
     if not files or (len(files) <= MAX_INPUTS and len(files) != math.prod(tensor.shape)):
         raise ValueError(f"the shape is {tensor.shape}, and there are {len(files)} files")
     return request, files
@@ -93,6 +98,13 @@ def respond(request: InferenceRequest, head: Json, tensors: Mapping[str, Tensor]
         outputs.append(output)
     identity = {} if request.id is None else {"id": request.id}
     return [json.dumps(head | identity | {"outputs": outputs}).encode(), *blobs]
+
+
+def _from_base64(text: str) -> bytes:
+    try:
+        return base64.b64decode("".join(text.splitlines()), validate=True)
+    except ValueError:
+        raise ValueError("in JSON, each file is given in base64") from None
 
 
 def _unpack(body: bytes, start: int) -> Iterator[bytes]:

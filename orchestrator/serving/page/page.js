@@ -27,7 +27,7 @@ async function refresh() {
     if (health.version !== shownVersion && $("login").hidden) {
       await showNamespaces();
       $(viewId).hidden = false;
-      await view.show(health);
+      await view.show(health, await call("workload"));
       shownVersion = health.version;
     }
   } catch (error) {

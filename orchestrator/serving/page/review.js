@@ -17,6 +17,7 @@ let groups = new Map(); // by id
 let inputs = new Map(); // by id; each gains its `group` and its `tile`
 let cards = new Map(); // by key; kept between renders, with whatever is typed in them
 let loaded = false;
+let takesText = false;
 let saving = Promise.resolve();
 
 const count = (n, noun) => `${n} ${noun}${n === 1 ? "" : "s"}`;
@@ -78,12 +79,12 @@ function discard(changed) {
 
 // Drawing
 
-const pictures = new IntersectionObserver((entries) => {
+const previews = new IntersectionObserver((entries) => {
   for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
-    pictures.unobserve(target);
-    send(`inbox/${target.input.id}/picture`).then(
-      async (reply) => showBlob(target.firstChild, await reply.blob()),
-      (error) => error.status !== 404 && setTimeout(() => pictures.observe(target), 2000),
+    previews.unobserve(target);
+    send(`inbox/${target.input.id}/${takesText ? "text" : "picture"}`).then(
+      async (reply) => (takesText ? target.firstChild.append((await reply.json()).text) : showBlob(target.firstChild, await reply.blob())),
+      (error) => error.status !== 404 && setTimeout(() => previews.observe(target), 2000),
     );
   }
 }, { rootMargin: "300px" });
@@ -93,12 +94,12 @@ function tileOf(input) {
   if (!input.tile) {
     const guess = suggested ? `Suggested: ${suggested.label}, of ${suggested.task} (${percent(suggested.confidence)})` : "No suggestion";
     const caption = make("span", {}, suggested ? `${suggested.label}?` : "?");
-    input.tile = make("button", { className: "tile", input, title: `${name}\n${reason}\n${guess}` }, make("img", { alt: "" }), caption);
+    input.tile = make("button", { className: "tile", input, title: `${name}\n${reason}\n${guess}` }, takesText ? make("q", {}) : make("img", { alt: "" }), caption);
     input.tile.onclick = () => {
       input.selected = !input.selected;
       render();
     };
-    pictures.observe(input.tile);
+    previews.observe(input.tile);
   }
   input.tile.lastChild.hidden = Boolean(input.label);
   input.tile.ariaPressed = Boolean(input.selected);
@@ -237,7 +238,7 @@ function onKey(event) {
   const action = isArrow ? () => step(tile, event.key)?.focus() : actions[event.key.toLowerCase()];
   if (!action) return;
   event.preventDefault();
-  if (isArrow || !event.repeat) action(); // the focus moves on, so a held key would hit other pictures
+  if (isArrow || !event.repeat) action(); // the focus moves on, so a held key would hit other inputs
 }
 
 function deselect() {
@@ -284,7 +285,8 @@ function setUp() {
   $("review").addEventListener("keydown", (event) => event.key === "Escape" && deselect());
 }
 
-export async function show(health) {
+export async function show(health, workload) {
+  takesText = workload.text;
   $("reviewing").hidden = !health.inbox;
   $("no-inbox").hidden = Boolean(health.inbox);
   if (!health.inbox) return;

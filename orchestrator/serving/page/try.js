@@ -1,4 +1,4 @@
-// The Try view: answers for dropped files, and the list of tasks.
+// The Try view: answers for dropped files and typed texts, and the list of tasks.
 
 import { $, call, make, note, percent, showBlob } from "./common.js";
 
@@ -9,14 +9,20 @@ const TOP_LABELS = 3;
 
 let tasks = [];
 let hasInbox = false;
+let workload = {};
 
 // Answers
 
 const bar = (className, name, value) =>
   make("div", { className }, make("span", {}, name), make("progress", { value }), make("span", {}, percent(value)));
 
+const drawn = (pictures) =>
+  Object.entries(pictures ?? {}).map(([name, png]) =>
+    make("img", { className: `drawn ${name}`, src: `data:image/png;base64,${png}`, alt: name, title: name }),
+  );
+
 function showRecord(record) {
-  const { input, known, gate, version, nearest, top, ...own } = record;
+  const { input, text, truncated, known, gate, version, nearest, top, ...own } = record;
   const { task, confidence, pictures, ...answer } = known ? own : (nearest ?? {});
   const said = Object.values(answer).filter((value) => typeof value === "string").join(", ");
   const certainty = confidence === undefined ? "" : ` ${percent(confidence)} sure of task and label.`;
@@ -27,10 +33,7 @@ function showRecord(record) {
     return [make("h3", {}, "Unknown"), make("p", {}, guess), ...labels];
   }
   const gates = Object.entries(gate).sort((a, b) => b[1] - a[1]).map(([name, value]) => bar("gate", name, value));
-  const drawn = Object.entries(pictures ?? {}).map(([name, png]) =>
-    make("img", { className: "drawn", src: `data:image/png;base64,${png}`, alt: name, title: name }),
-  );
-  return [make("h3", {}, said), ...drawn, make("p", {}, "Task ", make("b", {}, task), ".", certainty), ...labels, note("The gates' probabilities"), ...gates];
+  return [make("h3", {}, said), ...drawn(pictures), make("p", {}, "Task ", make("b", {}, task), ".", certainty), ...labels, note("The gates' probabilities"), ...gates];
 }
 
 function formOf(file) {
@@ -54,9 +57,26 @@ function reportButton(file) {
   return make("p", { className: "row" }, button, outcome);
 }
 
+function heatMapButton(file, task) {
+  const row = make("p", {});
+  const button = make("button", {}, "Show the evidence");
+  button.onclick = async () => {
+    button.disabled = true;
+    try {
+      const record = await call("predict", { method: "POST", body: formOf(file), query: { task, pictures: true, reject: "false" } });
+      row.replaceChildren(...drawn(record.pictures), note(`Red marks the evidence for ${record.label}.`, "span"));
+    } catch (error) {
+      row.replaceChildren(note(error.message, "span"));
+    }
+  };
+  row.append(button);
+  return row;
+}
+
 function addCard(file) {
   const body = make("div", {}, note(file.name), make("p", {}, "Waiting…"));
-  $("answers").prepend(make("article", { className: "card answer" }, showBlob(make("img", { alt: "" }), file), body));
+  const preview = !workload.text && showBlob(make("img", { alt: "" }), file);
+  $("answers").prepend(make("article", { className: preview ? "card answer" : "card" }, preview, body));
   $("answers").children[MAX_ANSWERS]?.remove();
   return body;
 }
@@ -69,7 +89,11 @@ function ask(files) {
       const [file, body] = waiting.pop();
       try {
         const record = await call("predict", { method: "POST", body: formOf(file), query });
-        body.replaceChildren(note(`${file.name} · version ${record.version}`), ...showRecord(record));
+        const quoted = workload.text ? [make("blockquote", {}, record.text)] : [];
+        if (record.truncated) quoted.push(note("The text is long, so only this start of it was read."));
+        body.replaceChildren(note(`${file.name} · version ${record.version}`), ...quoted, ...showRecord(record));
+        const task = record.task ?? record.nearest?.task;
+        if (workload.heat_maps && task) body.append(heatMapButton(file, task));
         if (hasInbox) body.append(reportButton(file));
       } catch (error) {
         body.className = "failed";
@@ -108,14 +132,26 @@ function showPicker(listed) {
   $("picker").replaceChildren(new Option("Any task", ""), ...options);
 }
 
-export async function show(health) {
+export async function show(health, traits) {
   hasInbox = health.inbox;
+  workload = traits;
   tasks = await call("tasks");
   showTasks();
   $("filter").oninput = showTasks;
   $("files").onchange = ({ target }) => {
     ask(target.files);
     target.value = "";
+  };
+  $("typing").hidden = !workload.text;
+  $("typing").onsubmit = (event) => {
+    event.preventDefault();
+    ask([new File([$("text").value], "typed")]);
+    $("text").value = "";
+  };
+  $("text").onkeydown = (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    $("typing").requestSubmit();
   };
   document.onpaste = (event) => ask(event.clipboardData.files);
   document.ondragover = document.ondragleave = document.ondrop = (event) => {

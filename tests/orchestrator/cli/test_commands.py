@@ -248,11 +248,11 @@ def test_each_task_that_is_named_competes(cli, learned, data):
     assert "unknown (nearest: s" in cli("predict", data / "digits/train/0/0.png", *named)[1]
 
 
-def test_pictures_are_refused_where_the_workload_draws_none(cli, learned, data, tmp_path):
+def test_pictures_writes_a_heat_map_for_each_image(cli, learned, data, tmp_path):
     arguments = [data / "shapes/train/triangle/0.png", "--pictures", "out", "--store", learned]
-    status, output, errors = cli("predict", *arguments)
-    assert (status, output, (tmp_path / "out").exists()) == (1, "", False)
-    assert "draws no pictures" in errors
+    status, output, _ = cli("predict", *arguments)
+    assert (status, output.split()[-1]) == (0, "out/1-0-heat_map.png")
+    assert (tmp_path / "out/1-0-heat_map.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)])

@@ -7,7 +7,7 @@ from PIL import Image
 
 from orchestrator import Ensemble, ExpertGateError
 from tests.support import agree, encoded, file_of, glyphs, learn_here, shapes, stripes
-from workloads.classification.backbone import Backbone
+from workloads.classification.backbone import ImageBackbone
 from workloads.classification.workload import Classification
 
 
@@ -34,8 +34,8 @@ def test_an_image_gets_the_same_answer_alone_and_in_a_mixed_batch(ensemble, mixe
 
 
 def test_a_batch_passes_through_the_backbone_once(ensemble, mixed, monkeypatch):
-    passes, run = [], Backbone.run
-    monkeypatch.setattr(Backbone, "run", lambda self, x: passes.append(len(x)) or run(self, x))
+    passes, run = [], ImageBackbone.run
+    monkeypatch.setattr(ImageBackbone, "run", lambda self, x: passes.append(len(x)) or run(self, x))
     ensemble.predict([image for image, *_ in mixed])
     assert passes == [len(mixed)]
 

@@ -22,8 +22,8 @@ from tests.support import (
     shapes,
     write_folders,
 )
-from workloads.classification import cache
-from workloads.classification.tuning import Examples
+from workloads.classifier import cache
+from workloads.classifier.tuning import Examples
 
 KEPT = Path(__file__).parents[1] / "store" / "kept" / "format-1" / "store"
 
@@ -257,11 +257,11 @@ def test_an_adapter_is_not_tuned_on_labels_that_are_plainly_wrong(blank, monkeyp
     clean, tuned_on = shapes(30), []
     wrong = {3: "circle", 17: "circle", 40: "triangle", 52: "triangle"}
     noisy = [(image, wrong.get(n, label)) for n, (image, label) in enumerate(clean)]
-    pixels = Examples.pixels
+    inputs = Examples.inputs
     monkeypatch.setattr(
         Examples,
-        "pixels",
-        lambda self, *given: tuned_on.extend(self.rows.tolist()) or pixels(self, *given),
+        "inputs",
+        lambda self, *given: tuned_on.extend(self.rows.tolist()) or inputs(self, *given),
     )
     task = learn_here(blank, "task", noisy, depth=1)
     assert (len(set(tuned_on)) > 40, wrong.keys() & tuned_on) == (True, set())

@@ -12,10 +12,9 @@ from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_family, load_workload
 from tests.support import agree, contents, extend_here, file_of, glyphs, learn_here, stripes
 from workloads.class_statistics import ClassStatistics
-from workloads.classification.adapters import load_adapter
-from workloads.classification.backbone import Backbone
-from workloads.classification.cache import features_under
-from workloads.classification.drift import fit_drift
+from workloads.classification.backbone import ImageBackbone
+from workloads.classifier.adapters import load_adapter
+from workloads.classifier.drift import fit_drift
 
 TASKS = {"a": "O8E", "b": "QBF", "c": "G6P"}
 
@@ -40,9 +39,7 @@ def mismatch(root, task):
     weights = load_family(store, snapshot, snapshot.family_of[task]).weights
     pixels = torch.stack([workload.prepare(image) for image, _ in images(task)])
     labels = torch.tensor([sorted(TASKS[task]).index(label) for _, label in images(task)])
-    features = features_under(
-        workload.backbone, workload.backbone.place(load_adapter(weights)), pixels
-    )
+    features = workload.backbone.features(pixels, workload.backbone.place(load_adapter(weights)))
     true = ClassStatistics.of(features, labels, 1).means
     stored = weights["statistics.means"][weights[f"rows.{task}"]]
     return float((stored - true).norm(dim=1).max() / torch.pdist(true).min())
@@ -65,13 +62,13 @@ def copy(family, tmp_path):
 @pytest.fixture
 def family_rows(monkeypatch):
     """The number of rows in each pass through a family's adapter."""
-    seen, run = [], Backbone.adapted_features
+    seen, run = [], ImageBackbone.adapted_features
 
     def record(backbone, lower, segments):
         seen.extend([len(lower[-1])] * (len(lower) == 2))  # experts here branch off higher up
         return run(backbone, lower, segments)
 
-    monkeypatch.setattr(Backbone, "adapted_features", record)
+    monkeypatch.setattr(ImageBackbone, "adapted_features", record)
     return seen
 
 

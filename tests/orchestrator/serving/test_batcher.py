@@ -10,7 +10,7 @@ from orchestrator.inference.pending import Query
 from orchestrator.progress import Recorder
 from orchestrator.serving.batcher import Batcher, Decoder
 from tests.support import agree, encoded, file_of, glyphs, learn_here, shapes, stripes
-from workloads.classification.backbone import Backbone
+from workloads.classification.backbone import ImageBackbone
 from workloads.classification.workload import Classification
 
 TRIANGLE, ZERO = shapes(1)[0][0], glyphs("0", 1)[0][0]
@@ -39,8 +39,8 @@ def drive(watcher, experts):
 
 
 def test_waiting_inputs_share_one_pass_and_each_expert_answers_its_share(drive, monkeypatch):
-    passes, shares, run, answer = [], [], Backbone.run, Classification.answer_batch
-    monkeypatch.setattr(Backbone, "run", lambda self, x: passes.append(len(x)) or run(self, x))
+    passes, shares, run, answer = [], [], ImageBackbone.run, Classification.answer_batch
+    monkeypatch.setattr(ImageBackbone, "run", lambda self, x: passes.append(len(x)) or run(self, x))
     monkeypatch.setattr(
         Classification,
         "answer_batch",
@@ -96,9 +96,9 @@ def test_a_damaged_gate_does_not_fail_a_close_route_between_two_others(drive, st
 
 
 def test_a_caller_that_gives_up_does_not_disturb_its_batch(drive, monkeypatch):
-    started, cancelled, run = threading.Event(), threading.Event(), Backbone.run
+    started, cancelled, run = threading.Event(), threading.Event(), ImageBackbone.run
     monkeypatch.setattr(
-        Backbone, "run", lambda self, x: started.set() or (cancelled.wait(60) and run(self, x))
+        ImageBackbone, "run", lambda self, x: started.set() or (cancelled.wait(60) and run(self, x))
     )
 
     async def scenario(ask):

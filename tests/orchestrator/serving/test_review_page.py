@@ -4,7 +4,7 @@ import json
 
 import pytest
 import requests
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from orchestrator import Ensemble
 from tests.orchestrator.serving.in_process import server_of
@@ -14,7 +14,6 @@ from tests.support import (
     files_of,
     json_lines,
     learn_here,
-    program,
     run,
     shapes,
     steady_load,
@@ -22,21 +21,6 @@ from tests.support import (
 )
 
 RED, BLUE = files_of(waves(["red"], 14)), files_of(waves(["blue"], 8))
-
-
-@pytest.fixture
-def page():
-    errors = []
-    expect.set_options(timeout=60_000)
-    with (
-        sync_playwright() as driver,
-        driver.chromium.launch(executable_path=program("chromium")) as browser,
-    ):
-        page = browser.new_page()
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("dialog", lambda dialog: dialog.accept())
-        yield page
-    assert not errors
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 from tests.support import encoded, glyphs
 from workloads.base import Data
 from workloads.classification.data.sources import read_split
-from workloads.classification.survey import survey
+from workloads.classification.workload import Classification
 from workloads.errors import ExpertGateError
 from workloads.spelling import command_line_spelling
 
@@ -70,7 +70,7 @@ def read(source, split="train", **options):
 
 
 def surveyed(source, **options):
-    return survey(Data(source, **options), lambda _: None)
+    return Classification.survey(Data(source, **options), lambda _: None)
 
 
 def notes(source, **options):

@@ -4,18 +4,23 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from workloads.classification import backbone as module
 from workloads.classification import pretrained
-from workloads.classification.adapters import Segment, applying, approximate, new_adapter
-from workloads.classification.backbone import Backbone, BackboneOptions, fetch_backbone, run_blocks
-from workloads.classification.branches import AdapterBranch
+from workloads.classification.backbone import (
+    BackboneOptions,
+    ImageBackbone,
+    fetch_backbone,
+    run_blocks,
+)
+from workloads.classifier import backbone as module
+from workloads.classifier.adapters import Segment, applying, approximate, new_adapter
+from workloads.classifier.branches import AdapterBranch
 from workloads.hardware import best_dtype
 
 VIT, CNN = "vit_small_patch14_dinov2.lvd142m", "resnet18.a1_in1k"
 
 
 def build(name, size=56, weights=None):
-    return Backbone(
+    return ImageBackbone(
         *fetch_backbone(BackboneOptions(backbone=name, image_size=size, weights=weights))
     )
 

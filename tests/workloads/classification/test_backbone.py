@@ -3,9 +3,9 @@ import timm
 import torch
 import torchvision
 
-from workloads.classification import backbone as module
 from workloads.classification import pretrained
-from workloads.classification.backbone import Backbone, BackboneOptions, fetch_backbone
+from workloads.classification.backbone import BackboneOptions, ImageBackbone, fetch_backbone
+from workloads.classifier import backbone as module
 from workloads.errors import ExpertGateError
 
 
@@ -16,7 +16,7 @@ def exact(monkeypatch):
 
 
 def build(name, size=64, weights=None):
-    return Backbone(
+    return ImageBackbone(
         *fetch_backbone(BackboneOptions(backbone=name, image_size=size, weights=weights))
     )
 

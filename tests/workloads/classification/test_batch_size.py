@@ -7,9 +7,9 @@ from benchmarks.accuracy.streams import cached
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
 from tests.support import glyphs
-from workloads.classification import batch_size
-from workloads.classification.adapting import EXPERT_SCHEDULE, expert_tuning
-from workloads.classification.batch_size import device_batch, global_batch, rate_factor
+from workloads.classifier import batch_size
+from workloads.classifier.adapting import expert_schedule, expert_tuning
+from workloads.classifier.batch_size import device_batch, global_batch, rate_factor
 from workloads.hardware import CPU
 
 
@@ -44,7 +44,7 @@ def test_workers_share_each_larger_batch_at_a_higher_rate(blank, tmp_path, monke
     monkeypatch.setattr(batch_size, "free_gpu_memory", lambda _: memory)
     backbone = load_workload(Store(blank)).backbone
     cache = cached(glyphs("01", 80), tmp_path / "cache", backbone)
-    _, tuning = expert_tuning(backbone, cache, 1, {}, EXPERT_SCHEDULE)
+    _, tuning = expert_tuning(backbone, cache, 1, {}, expert_schedule(backbone))
     tuning.run(SimpleNamespace(workers=4, broadcast=lambda value: value, fit=lambda spec: None))
 
     examples = int(cache.training.sum())

@@ -9,7 +9,7 @@ from orchestrator.store.tensors import load_workload
 from tests.support import shapes
 from workloads.base import VALIDATION_ONLY, Data
 from workloads.batching import in_process
-from workloads.classification.folds import assign_folds, data_warnings, unvalidated_classes
+from workloads.classifier.folds import assign_folds, data_warnings, unvalidated_classes
 
 IMAGES = st.lists(st.integers(0, 40), min_size=10)
 
@@ -41,8 +41,8 @@ def test_a_duplicate_in_the_users_validation_split_is_trained_on_and_reported():
     validation_only = [False, False, False, True, True]
     assigned = assign_folds([0, 0, 1, 0, 1], [b"a", b"b", b"c", b"d", b"c"], validation_only)
     assert assigned[3:] == [VALIDATION_ONLY, assigned[2]]
-    [lacking] = unvalidated_classes(list("xxyxy"), assigned)
-    [copies] = data_warnings(list("xxyxy"), list("abcdc"), assigned, validation_only)
+    [lacking] = unvalidated_classes("image", list("xxyxy"), assigned)
+    [copies] = data_warnings("image", list("xxyxy"), list("abcdc"), assigned, validation_only)
     assert "repeats 1 of the training images" in copies
     assert "not measured: 'y'." in lacking
 
@@ -64,5 +64,5 @@ def test_augmentations_match_their_samples_though_the_data_reshuffles(blank, tmp
 
 
 def test_an_image_in_two_classes_is_reported():
-    [note] = data_warnings(list("xxyy"), list("abac"), [0] * 4, [False] * 4)
+    [note] = data_warnings("image", list("xxyy"), list("abac"), [0] * 4, [False] * 4)
     assert "also in another class: 1, such as in 'x' and 'y'" in note

@@ -6,7 +6,7 @@ import torch
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert, load_workload
 from tests.support import glyphs, learn_here, stripes
-from workloads.classification.backbone import Backbone
+from workloads.classification.backbone import ImageBackbone
 
 
 @pytest.fixture(scope="module")
@@ -20,13 +20,13 @@ def store(learned, tmp_path_factory):
 @pytest.fixture
 def passes(monkeypatch):
     """The rows of each segment, for each pass through adapters."""
-    seen, run = [], Backbone.adapted_features
+    seen, run = [], ImageBackbone.adapted_features
 
     def record(backbone, lower, segments):
         seen.append([segment.rows for segment in segments])
         return run(backbone, lower, segments)
 
-    monkeypatch.setattr(Backbone, "adapted_features", record)
+    monkeypatch.setattr(ImageBackbone, "adapted_features", record)
     return seen
 
 

@@ -29,7 +29,7 @@ from tests.workloads.classification.layouts import (
 )
 from workloads.base import Data
 from workloads.classification.data.sources import read_inputs, read_split
-from workloads.classification.survey import survey
+from workloads.classification.workload import Classification
 from workloads.errors import ExpertGateError
 
 STUDIO = "image,id,choice,annotator,annotation_id,created_at,updated_at,lead_time"
@@ -334,7 +334,7 @@ def test_a_fault_in_the_labels_is_found_before_any_image_is_decoded(tmp_path):
     write(tmp_path, each("train/{label}/{name}"), "val/no_label/x.png")
     decoded = []
     with pytest.raises(ExpertGateError, match="no_label"):
-        survey(Data(tmp_path), decoded.append)
+        Classification.survey(Data(tmp_path), decoded.append)
     assert not decoded
 
 

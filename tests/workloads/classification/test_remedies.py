@@ -32,9 +32,8 @@ from tests.workloads.classification.layouts import (
     write,
 )
 from workloads.base import Data
-from workloads.classification.data.sources import read_inputs
-from workloads.classification.folds import data_warnings
-from workloads.classification.survey import training_samples
+from workloads.classification.data.sources import IMAGES, read_inputs
+from workloads.classifier.folds import data_warnings
 from workloads.errors import ExpertGateError
 
 TRAIN = each("train/{label}/{name}")
@@ -185,7 +184,7 @@ FOLDERS = [
         [Remedy("Add one", add=[TRAIN]), Remedy(r"NAME=.*/test\.", give="test")],
     ),
     Case(
-        "only pictures of a kind",
+        "only files of a kind",
         [CLASSES, {"eel/x.CR3": ""}],
         [
             Remedy("save them as JPEG or PNG", add=["eel/x.png"], classes=SOUND | {"eel": 1}),
@@ -690,7 +689,7 @@ def test_the_data_is_read_once_a_remedy_is_followed(tmp_path, monkeypatch, case,
         options |= offered(message, remedy.flag, remedy.choice)
 
     assert "matches nothing" not in " ".join(surveyed(source, **options).notes)
-    samples = training_samples(Data(source, **options))
+    samples = IMAGES.training_samples(Data(source, **options))
     assert Counter(sample.truth for sample, held_out in samples if not held_out) == remedy.classes
 
 
@@ -790,7 +789,9 @@ def test_a_file_that_is_in_two_classes_is_named_before_training(tmp_path):
 
 
 def test_pixels_that_are_in_two_classes_are_named_by_a_file():
-    [note] = data_warnings("xxyy", "abac", [0] * 4, [False] * 4, ["x/1.png", "x/2", "y/3", "y/4"])
+    [note] = data_warnings(
+        "image", "xxyy", "abac", [0] * 4, [False] * 4, ["x/1.png", "x/2", "y/3", "y/4"]
+    )
     assert "(x/1.png)" in note
 
 

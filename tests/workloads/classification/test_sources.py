@@ -74,7 +74,7 @@ def test_a_class_is_not_lost_because_none_of_its_pictures_can_be_read(tmp_path):
     assert labels(tmp_path) == ["a", "b"]
     (tmp_path / "c").mkdir()
     (tmp_path / "a/1.CR3").rename(tmp_path / "c/1.CR3")
-    with pytest.raises(ExpertGateError, match=r"c holds only pictures .* such as 1\.CR3"):
+    with pytest.raises(ExpertGateError, match=r"c holds only files .* such as 1\.CR3"):
         labels(tmp_path)
 
 

@@ -6,12 +6,12 @@ from torchvision.datasets import ImageFolder
 from orchestrator.store.store import Store
 from tests.support import glyphs, learn_here, write_folders
 from workloads.base import Data
-from workloads.classification.survey import survey
+from workloads.classification.workload import Classification
 from workloads.errors import ExpertGateError
 
 
 def surveyed(source, **options):
-    return survey(Data(source, **options), lambda _: None)
+    return Classification.survey(Data(source, **options), lambda _: None)
 
 
 @pytest.fixture

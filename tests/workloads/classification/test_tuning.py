@@ -5,8 +5,9 @@ from orchestrator import Ensemble
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert
 from tests.support import agree, glyphs, learn_here, stripes, write_folders
-from workloads.classification import backbone, cache
-from workloads.classification.tuning import distillation_loss, random_crops
+from workloads.classification.augmentations import random_crops
+from workloads.classifier import backbone
+from workloads.classifier.tuning import distillation_loss
 
 
 def test_distillation_is_the_divergence_of_outputs_softened_at_two():
@@ -42,9 +43,13 @@ def test_an_easy_task_gets_only_a_head(blank):
 
 def test_an_adapter_that_does_harm_is_dropped(blank, monkeypatch):
     """A fifth of the labels are wrong, and the adapter's features are replaced by noise."""
-    monkeypatch.setattr("workloads.classification.training.BRANCH_WEIGHTS", [1.0])
-    generator, real = torch.Generator().manual_seed(0), cache.features_under
-    monkeypatch.setattr(cache, "features_under", lambda *a: real(*a).normal_(generator=generator))
+    monkeypatch.setattr("workloads.classifier.training.BRANCH_WEIGHTS", [1.0])
+    generator, real = torch.Generator().manual_seed(0), backbone.Backbone.features
+
+    def features(self, inputs, adapter=None):
+        return real(self, inputs).normal_(generator=generator) if adapter else real(self, inputs)
+
+    monkeypatch.setattr(backbone.Backbone, "features", features)
     pairs = [
         (image, label if n % 5 else "10"[int(label)])
         for n, (image, label) in enumerate(glyphs("01", 60))

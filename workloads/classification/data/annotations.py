@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from workloads.classification.data.options import Options
-from workloads.classification.data.tree import (
-    MASK_WORDS,
-    TEXT_SUFFIXES,
+from workloads.classification.data.files import MASK_WORDS, TEXT_SUFFIXES, is_masks_name
+from workloads.classifier.data.options import Options
+from workloads.classifier.data.tree import (
     Folder,
     is_images_name,
-    is_masks_name,
     is_split_name,
 )
 from workloads.errors import ExpertGateError
@@ -103,7 +101,7 @@ def sidecars(tree: Folder) -> dict[str, list[Path]]:
     """Group by suffix the text files that are named after an image, as `1.xml` is after `1.jpg`."""
     found = defaultdict(list)
     if texts := [file for file in tree.other_files if file.suffix.lower() in TEXT_SUFFIXES]:
-        names = {name for image in tree.images for name in (image.stem, image.name)}
+        names = {name for image in tree.inputs for name in (image.stem, image.name)}
         for file in texts:
             if file.stem in names:
                 found[file.suffix.lower()].append(file)
@@ -171,8 +169,8 @@ def check_no_masks(tree: Folder, options: Options) -> None:
     for folder in tree.walk():
         if masks := _folder_of_masks(folder):
             raise _segmentation_error(masks.path, masks.name, masks.name, options)
-        stems = {image.stem for image in folder.direct_images}
-        for image in folder.direct_images:
+        stems = {image.stem for image in folder.direct_inputs}
+        for image in folder.direct_inputs:
             if (found := MASK_NAME.fullmatch(image.stem)) and found[1] in stems:
                 name = None if folder is tree or is_split_name(folder.name) else folder.name
                 raise _segmentation_error(image, f"*{found[2]}*{image.suffix}", name, options)
@@ -198,14 +196,14 @@ def _folder_of_masks(parent: Folder) -> Folder | None:
         child.name: child for child in parent.folders if MASK_WORDS.intersection(words(child.name))
     }
     for masks in named.values():
-        stems = {_without_mask_word(image.stem) for image in masks.images}
+        stems = {_without_mask_word(image.stem) for image in masks.inputs}
         for images in parent.folders:
             is_other_split = split_named(images.name) != split_named(masks.name)
             if images.name in named or "mask" in images.name.lower() or is_other_split:
                 continue
             if is_images_name(images.name) or (
                 is_masks_name(masks.name)
-                and stems.issuperset(image.stem for image in images.images)
+                and stems.issuperset(image.stem for image in images.inputs)
             ):
                 return masks
     return None

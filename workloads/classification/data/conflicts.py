@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from workloads.classification.data.files import is_masks_name
 from workloads.classification.data.image_tables import ImageTable, LabelledRow
-from workloads.classification.data.labels import LABEL_NAMES, column_option
-from workloads.classification.data.options import Options
-from workloads.classification.data.tree import (
+from workloads.classification.data.labels import column_option
+from workloads.classifier.data.columns import LABEL_NAMES
+from workloads.classifier.data.options import Options
+from workloads.classifier.data.tree import (
     Folder,
     is_images_name,
-    is_masks_name,
     is_part_name,
     is_split_name,
     is_unlabelled_name,
@@ -41,16 +42,16 @@ def check_folders_agree(
         folder
         for folder in top.walk()
         if class_candidates(folder)
-        and not (_may_lack_labels(folder, options) and unlisted.issuperset(folder.images))
+        and not (_may_lack_labels(folder, options) and unlisted.issuperset(folder.inputs))
     ]
     if not parents:
         return []
     entries = [entry for table in tables for entry in table.entries]
     differing, contrary = _differing(entries, options.root)
     classes = (folder for parent in parents for folder in class_candidates(parent))
-    if not differing and all(unlisted.isdisjoint(folder.images) for folder in classes):
+    if not differing and all(unlisted.isdisjoint(folder.inputs) for folder in classes):
         return []
-    ignored = [parent for parent in parents if unlisted.issuperset(parent.images)]
+    ignored = [parent for parent in parents if unlisted.issuperset(parent.inputs)]
     parent, table = (ignored or parents)[0].path, tables[0]
     detail = f" {contrary[0].place} differs from its image's folder." if contrary else ""
     is_chosen = options.images or options.columns.keys() - {"split"}
@@ -76,7 +77,7 @@ def check_no_column_disagrees(
         columns = table.possible_labels()
     except ExpertGateError:
         return  # Its rows cannot be matched to files. It is reported as unused.
-    folder_of = {image.resolve(): folder.name for folder in classes for image in folder.images}
+    folder_of = {image.resolve(): folder.name for folder in classes for image in folder.inputs}
     real, disagreeing = cache(Path.resolve), []
     for name, values in columns.items():
         found = ((folder_of.get(real(file)), value) for file, value in values.items())

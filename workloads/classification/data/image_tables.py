@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from workloads.base import Sample
-from workloads.classification.data.folders import file_sample, unlabelled_error
 from workloads.classification.data.labels import (
-    LABEL_NAMES,
     Labels,
     NoLabelsError,
     are_distinct,
@@ -19,10 +17,17 @@ from workloads.classification.data.labels import (
     read_labels,
 )
 from workloads.classification.data.locator import Locator, is_image_reference
-from workloads.classification.data.options import Options
-from workloads.classification.data.tree import is_unlabelled_name
+from workloads.classifier.data.columns import (
+    LABEL_NAMES,
+    NO_LABEL,
+    find_split_column,
+    splits_by_column,
+)
+from workloads.classifier.data.folders import file_sample, unlabelled_error
+from workloads.classifier.data.options import Options
+from workloads.classifier.data.tree import is_unlabelled_name
 from workloads.errors import ExpertGateError
-from workloads.reading.files import Split, split_named, split_of, words
+from workloads.reading.files import Split, split_of, words
 from workloads.reading.images import in_cell
 from workloads.reading.objects import is_json
 from workloads.reading.tables import (
@@ -34,19 +39,15 @@ from workloads.reading.tables import (
     is_parquet,
     is_sheet,
     is_table,
-    normalise_name,
 )
 from workloads.spelling import option
 
 ROLES = ("image", "label", "split")
 IMAGE_NAMES = ("img", "path", "image path", "file path", "file paths", "file name", "file")
-SPLIT_NAMES = ("subset", "set", "partition", "usage", "data set")
 ID_WORDS = ("image", "img", "file", "photo", "id", "name")
 """Words in the name of a column of ids, the likeliest first."""
 PROBED_ROWS = 20
 MAX_REPORTED_ROWS = 5
-NO_LABEL = "-1"
-"""What Hugging Face writes for an image without a label."""
 
 
 class UnrelatedTableError(ExpertGateError):
@@ -63,6 +64,11 @@ class LabelledRow(NamedTuple):
     split: Split | None
 
 
+def text_hint() -> str:
+    """Write the advice for data that has no images, and may be texts."""
+    return f"Texts need a store that is created with {option('workload', 'text')}."
+
+
 def may_list_images(path: Path) -> bool:
     """Whether a file's extension is that of a supported table format."""
     return is_table(path) or is_json_lines(path) or is_json(path)
@@ -72,16 +78,16 @@ class ImageTable:
     """A table with a column of images. `split` is the split that its path names, if any."""
 
     def __init__(
-        self, path: Path, options: Options, locator: Locator, split: Split | None = None
+        self, source: Path | Table, options: Options, locator: Locator, split: Split | None = None
     ) -> None:
-        self.path, self.split = path, split
+        self.path, self.split = source if isinstance(source, Path) else source.path, split
         self._options, self._locator = options, locator
-        self._table = self._open()
+        self._table = self._open() if isinstance(source, Path) else source
         self._image = self._image_column()
         self.image_column = self._table.names[self._image]
-        first = next(filter(None, self._table.column(self._image)), None)
+        first = next(filter(_is_filled, self._table.column(self._image)), None)
         self.holds_images = first is not None and not _reference(first)
-        """Whether the cells are encoded images, not references to files."""
+        """Whether the cells are images, not references to files."""
         if not self.holds_images and not any(map(self._is_reference, self._references)):
             raise self._no_images_error()
 
@@ -181,7 +187,7 @@ class ImageTable:
         for at in [0] if isinstance(table, Sheet) and not table.has_header else ids:
             if any(self._locator.has_file(_reference(cell)) for cell in columns[at]):
                 return at
-        raise UnrelatedTableError(str(table.missing_column("image")))
+        raise UnrelatedTableError(f"{table.missing_column('image')} {text_hint()}")
 
     def _is_reference(self, reference: str) -> bool:
         return is_image_reference(reference) or self._locator.has_file(reference)
@@ -189,7 +195,8 @@ class ImageTable:
     def _no_images_error(self) -> UnrelatedTableError:
         return UnrelatedTableError(
             f"{self.path} names no image file in its first lines. Give each row an image's path "
-            f"or, if the rows have ids, name the images' folder with {option('images', 'DIR')}."
+            f"or, if the rows have ids, name the images' folder with {option('images', 'DIR')}. "
+            + text_hint()
         )
 
     @cached_property
@@ -202,28 +209,12 @@ class ImageTable:
 
     @cached_property
     def _split_column(self) -> int | None:
-        """The split column. One found by its name counts only if its values name a split."""
-        columns = self._options.columns
-        if (found := self._table.find("split", columns, SPLIT_NAMES)) is None or "split" in columns:
-            return found
-        is_label = "label" in columns and normalise_name(columns["label"]) == normalise_name(
-            self._table.names[found]
-        )
-        values = map(str, self._table.column(found))
-        return found if not is_label and any(map(split_named, values)) else None
+        return find_split_column(self._table, self._options.columns)
 
     def _splits(self, places: list[str], files: Sequence[Path | None]) -> Sequence[Split | None]:
         """Take each row's split from the split column, the table's name, or the image's folders."""
-        if self._split_column is not None:
-            cells = list(map(str, self._table.column(self._split_column)))
-            named = {cell: split_named(cell) for cell in set(cells)}
-            if self.split is None or len(set(named.values()) - {None}) > 1:
-                for place, cell in zip(places, cells, strict=True):
-                    if not named[cell]:
-                        raise ExpertGateError(
-                            f"{place} is in the split {cell!r}. Write train, validation or test."
-                        )
-                return [named[cell] for cell in cells]
+        if named := splits_by_column(self._table, self._split_column, self.split):
+            return named
         if self.split is None:
             splits = _splits_by_folder(files, self.labels.rows)
             if len(set(splits) - {None}) > 1:
@@ -316,8 +307,12 @@ def _splits_by_folder(files: Sequence[Path | None], labels: list[list[str]]) -> 
     return [split_at(file.parent, *names) if file else None for file, names in pairs]
 
 
+def _is_filled(cell: Any) -> bool:
+    return hasattr(cell, "shape") or bool(cell)
+
+
 def _reference(cell: Any) -> str:
     """Return the path, URL or id in a cell. Empty if it holds image bytes, or nothing."""
     if isinstance(cell, dict):
         cell = None if cell.get("bytes") else cell.get("path")
-    return str(cell) if isinstance(cell, str | int) else ""
+    return str(cell) if isinstance(cell, str | int | Path) else ""

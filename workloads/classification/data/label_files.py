@@ -14,7 +14,6 @@ from workloads.classification.data.annotations import (
     sidecars,
 )
 from workloads.classification.data.conflicts import check_no_column_disagrees
-from workloads.classification.data.folders import possible_classes
 from workloads.classification.data.image_tables import (
     ImageTable,
     UnrelatedTableError,
@@ -22,15 +21,15 @@ from workloads.classification.data.image_tables import (
 )
 from workloads.classification.data.labels import NoLabelsError
 from workloads.classification.data.locator import Locator
-from workloads.classification.data.options import Options
-from workloads.classification.data.tree import Folder, is_split_name
+from workloads.classifier.data.folders import possible_classes
+from workloads.classifier.data.options import Options
+from workloads.classifier.data.tree import Folder, is_split_name
+from workloads.classifier.survey import MIN_SAMPLES
 from workloads.errors import ExpertGateError
 from workloads.reading.files import check_shards, split_named, words
 from workloads.reading.objects import is_json
 from workloads.reading.tables import is_parquet
 
-MIN_IMAGES = 10
-"""The fewest training images that a task can have."""
 MAX_REPORTED_FILES = 5
 LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 """A JSON file is tried as a table only if it starts like this."""
@@ -125,4 +124,4 @@ def _add_table(found: LabelFiles, path: Path, options: Options, locator: Locator
 def _may_hold_labels(table: Path) -> bool:
     """Guess whether a table holds labels, from its format, its name and the images it names."""
     is_named = is_split_name(table.stem) or table.stem.lower() in ("labels", "metadata")
-    return is_parquet(table) or is_named or count_image_names(table) >= MIN_IMAGES
+    return is_parquet(table) or is_named or count_image_names(table) >= MIN_SAMPLES

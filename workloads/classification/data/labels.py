@@ -8,16 +8,18 @@ from contextlib import suppress
 from itertools import compress, islice
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from workloads.classification.data.annotations import USE_CLASS_FOLDERS
 from workloads.classification.data.locator import is_image_reference
-from workloads.classification.data.multilabel import extending_another, split_combined
-from workloads.classification.data.options import Options
+from workloads.classifier.data.columns import LABEL_NAMES, label_of, same_grouping
+from workloads.classifier.data.multilabel import extending_another, split_combined
+from workloads.classifier.data.options import Options
 from workloads.errors import ExpertGateError
 from workloads.reading.files import words
 from workloads.reading.tables import Sheet, Table, normalise_name
 from workloads.spelling import option
 
-LABEL_NAMES = ("label", "labels", "fine label", "class", "class name", "category", "choice")
 METADATA_COLUMNS = re.compile(
     r"id|index|unnamed:0|indexlevel0|width|height"
     r"|annotator|annotationid|createdat|updatedat|leadtime|agreement"
@@ -109,8 +111,7 @@ def column_option(name: str, role: str = "label") -> str:
 def _from_named(table: Table, named: list[int], free: list[int], options: Options) -> Labels:
     first, *rest = (_from_column(table, at, options) for at in named)
     for other in rest:
-        pairs = {(tuple(a), tuple(b)) for a, b in zip(first.rows, other.rows, strict=True)}
-        if not len(pairs) == len(dict(pairs)) == len({b for _, b in pairs}):
+        if not same_grouping(*(list(map(tuple, each.rows)) for each in (first, other))):
             choices = " or ".join(column_option(str(labels.column)) for labels in (first, other))
             raise ExpertGateError(
                 f"The labels in {table.path} could be the column {first.column!r} or "
@@ -202,17 +203,13 @@ def _labels_in_cell(place: str, cell: Any, categories: list[str] | None) -> list
             ]
         case {"taxonomy": list(paths)} if all(isinstance(path, list) for path in paths):
             return ["/".join(map(str, path)) for path in paths]
-        case float(number):
-            return _labels_in_cell(place, int(number), categories) if number.is_integer() else []
-        case int(index) if categories:
-            return [categories[index]] if 0 <= index < len(categories) else []
-        case str(label) if "\n" in label:
+        case str(text) if "\n" in text:
             raise ExpertGateError(
                 f"{place} ends a label that runs over several lines. "
                 "Look for a stray quote above it."
             )
-        case str(label) | int(label) if not is_image_reference(label):
-            return [str(label)]
+        case str() | int() | float() | np.number() as value if not is_image_reference(value):
+            return [label] if (label := label_of(value, categories)) else []
     raise ExpertGateError(
         f"{place} is detection or segmentation data: its label is a box or a mask. "
         + USE_CLASS_FOLDERS

@@ -9,8 +9,8 @@ from functools import cache, cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
-from workloads.classification.data.options import Options
-from workloads.classification.data.tree import Folder, scan
+from workloads.classifier.data.options import Options
+from workloads.classifier.data.tree import Folder, scan
 from workloads.errors import ExpertGateError
 from workloads.reading.files import IGNORED_PREFIXES, split_named, split_of
 from workloads.reading.images import SUFFIXES, names_an_image
@@ -138,7 +138,7 @@ class Locator:
         """The image files, including excluded ones, so their rows are not reported as missing."""
         if self.tree:
             left_out = (file for path in self.tree.excluded for file in (path, *path.rglob("*")))
-            return self.tree.images + [file for file in left_out if names_an_image(file.name)]
+            return self.tree.inputs + [file for file in left_out if names_an_image(file.name)]
         near = (self._root.glob("/".join("*" * depth)) for depth in range(1, SEARCH_DEPTH + 1))
         return sorted(
             file

@@ -10,7 +10,7 @@ A gate is stored as the class statistics that this needs. docs/store.md lists it
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -99,7 +99,8 @@ class LinearGate(GateKind):
         if is_format_1(gate):
             gate = gate | recover_statistics(gate, self.settings.shrinkage)
         statistics = ClassStatistics.load(gate)
-        projections = Discriminant(statistics, self.settings.feature_blocks).projections(statistics)
+        discriminant = Discriminant(statistics, self.settings.feature_blocks, self.settings.ridge)
+        projections = discriminant.projections(statistics)
         encoder = encoder_of(gate, self.settings.shrinkage)
         derived = {"encoder": encoder} | centres(gate, encoder)
         if "threshold" in gate:
@@ -157,31 +158,34 @@ class LinearGate(GateKind):
         """Compare the group's distance from the task's classes with that between them."""
         return classify_shift(self.load(gate), features, self.settings.feature_splits)
 
-    def route(self, features: Tensor, scores: Sequence[Score], gates: GateLookup) -> Route:
+    def route(
+        self, features: Tensor, scores: Sequence[Sequence[Score]], gates: GateLookup
+    ) -> list[Route]:
         """Rerank the tasks whose gates are nearly as good as the best."""
-        temperature = self.settings.temperature
-        probabilities = softmax({task: -math.log(error) / temperature for error, task in scores})
-        limit = scores[0].error * (1 + self.settings.rerank_margin)
-        close = [score for score in scores if score.error <= limit]
-        tasks = tuple(task for _, task in close)
-        reliabilities = {
-            winner: {
-                rival: self._reranker.reliability(features, winner, rival, gates)
-                for rival in probabilities
-                if rival != winner and (rival in tasks or gates.overlap(winner, rival))
-            }
-            for winner in tasks
+        temperature, margin = self.settings.temperature, 1 + self.settings.rerank_margin
+        close = [[each for each in own if each.error <= margin * own[0].error] for own in scores]
+        reliabilities = self._reranker.reliabilities(features, scores, close, gates)
+        is_old = cache(lambda task: is_format_1(gates.weights(gates.file(task))))
+        contested = {
+            row: own
+            for row, own in enumerate(close)
+            if len(own) > 1 and not all(is_old(task) for _, task in own)
         }
-        if len(close) == 1:
-            return Route(probabilities, tasks, reliabilities)
-        if all(is_format_1(gates.weights(gates.file(task))) for task in tasks):
-            reranker = self._format_1_reranker
-            shares = softmax(reranker.rerank(features, close, gates))
-            probabilities = redistribute(probabilities, shares)
-            return Route(probabilities, tasks, reliabilities, reranker.confidence_weight)
-        shares = softmax(self._reranker.rerank(features, close, gates))
-        winner = max(sorted(shares), key=shares.__getitem__)
-        return Route(redistribute(probabilities, shares), (winner,), reliabilities)
+        logits = self._reranker.rerank(features, contested, gates)
+
+        def route_of(row: int) -> Route:
+            odds = softmax({task: -math.log(error) / temperature for error, task in scores[row]})
+            tasks, weight = tuple(task for _, task in close[row]), 0.0
+            if row in logits:
+                odds = redistribute(odds, shares := softmax(logits[row]))
+                tasks = (max(sorted(shares), key=shares.__getitem__),)
+            elif len(tasks) > 1:
+                old = self._format_1_reranker
+                odds = redistribute(odds, softmax(old.rerank(features[row], close[row], gates)))
+                weight = old.confidence_weight
+            return Route(odds, tasks, reliabilities[row], weight)
+
+        return list(map(route_of, range(len(scores))))
 
     def estimate_overlap(
         self, old: Mapping[str, OldGate], new: Weights, data: GateData

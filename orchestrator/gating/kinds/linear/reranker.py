@@ -7,13 +7,15 @@ decides the winner. The reranker compares them by one discriminant, on their poo
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
 from cachetools import LRUCache, cachedmethod
-from torch import Tensor
+from torch import Tensor, nn
 
 from orchestrator.gating.kinds.linear.statistics import (
     apply_metric,
@@ -24,7 +26,7 @@ from orchestrator.gating.routes import Score
 from orchestrator.store.files import DamageError
 from workloads.base import Weights
 from workloads.class_statistics import ClassStatistics
-from workloads.discriminant import Discriminant
+from workloads.discriminant import Discriminant, linear_layer
 from workloads.settings import GateSettings
 
 if TYPE_CHECKING:
@@ -54,7 +56,7 @@ def select_neighbours(gate: Weights, total_errors: dict[str, float]) -> list[str
 def pooled_discriminant(gates: Sequence[Weights], settings: GateSettings) -> Discriminant:
     """Return the discriminant of all of these gates' classes."""
     pooled = ClassStatistics.pool(list(map(ClassStatistics.load, gates)), 2 * settings.rank)
-    return Discriminant(pooled, settings.feature_blocks)
+    return Discriminant(pooled, settings.feature_blocks, settings.ridge)
 
 
 def rerank_logits(
@@ -66,19 +68,11 @@ def rerank_logits(
     return (torch.stack(nearest, 1) - ERROR_WEIGHT * errors.log()) / TEMPERATURE
 
 
-class _Reliabilities:
-    """For each of a winner's classes, how distinct it is from a rival's nearest class."""
-
-    def __init__(self, winner: Weights, rival: Weights) -> None:
-        gaps, nearest = distances_to_means(winner, rival["means"]).min(0)
-        noise = sample_variance(winner) * (1 / winner["counts"] + 1 / rival["counts"][nearest])
-        self._of_classes = (2 - 2 * noise / gaps).clamp(MIN_RELIABILITY, 1).tolist()
-        self._projected = apply_metric(winner, winner["means"])
-        self._squares = (winner["means"] * self._projected).sum(1)
-
-    def at(self, features: Tensor) -> float:
-        nearest = int(torch.argmin(self._squares - 2 * self._projected @ features))
-        return float(self._of_classes[nearest])
+def _class_reliabilities(winner: Weights, rival: Weights) -> list[float]:
+    """Say, for each of a winner's classes, how distinct it is from a rival's nearest class."""
+    gaps, nearest = distances_to_means(winner, rival["means"]).min(0)
+    noise = sample_variance(winner) * (1 / winner["counts"] + 1 / rival["counts"][nearest])
+    return (2 - 2 * noise / gaps).clamp(MIN_RELIABILITY, 1).tolist()
 
 
 class Reranker:
@@ -88,29 +82,71 @@ class Reranker:
         self._settings, self._lock = settings, threading.Condition()
         self._discriminants: LRUCache[Any, Discriminant] = LRUCache(32)
         self._prototypes: LRUCache[Any, Tensor] = LRUCache(1024)
-        self._reliabilities: LRUCache[Any, _Reliabilities] = LRUCache(1024)
+        self._reliabilities: LRUCache[Any, list[float]] = LRUCache(1 << 14)
+        self._distances: LRUCache[Any, nn.Linear] = LRUCache(1024)
 
     def rerank(
-        self, features: Tensor, close: Sequence[Score], gates: GateLookup
-    ) -> dict[str, float]:
-        """Return each close task's logit for one input's [width] features, best gate first."""
-        errors, tasks = zip(*close, strict=True)
-        best = gates.weights(gates.file(tasks[0]))
-        pool = tuple(select_neighbours(best, gates.neighbours(tasks[0], best["means"], NEIGHBOURS)))
-        prototypes = [self._prototypes_of(gates.file(task), pool, gates) for task in tasks]
-        logits = rerank_logits(
-            self._discriminant(pool, gates), features[None], prototypes, torch.tensor([errors])
-        )
-        return dict(zip(tasks, logits[0].tolist(), strict=True))
+        self, features: Tensor, close: Mapping[int, Sequence[Score]], gates: GateLookup
+    ) -> dict[int, dict[str, float]]:
+        """Return the logit of each close task, for some rows of [batch, width] features.
 
-    def reliability(self, features: Tensor, winner: str, rival: str, gates: GateLookup) -> float:
-        """Say how much of the winner's lead on this input is signal, from 0 to 1.
+        The rows whose best gates have the same neighbours are whitened together.
+        """
+
+        @cache
+        def pool_of(task: str) -> tuple[str, ...]:
+            best = gates.weights(gates.file(task))
+            return tuple(select_neighbours(best, gates.neighbours(task, best["means"], NEIGHBOURS)))
+
+        rows_of, reranked = defaultdict(list), {}
+        for row, scores in close.items():
+            rows_of[pool_of(scores[0].task)].append(row)
+        for pool, rows in rows_of.items():
+            errors = [{task: error for error, task in close[row]} for row in rows]
+            tasks = sorted(set().union(*errors))
+            logits = rerank_logits(
+                self._discriminant(pool, gates),
+                features[rows],
+                [self._prototypes_of(gates.file(task), pool, gates) for task in tasks],
+                torch.tensor([[own.get(task, torch.inf) for task in tasks] for own in errors]),
+            )
+            columns = {task: column for column, task in enumerate(tasks)}
+            for row, own, values in zip(rows, errors, logits.tolist(), strict=True):
+                reranked[row] = {task: values[columns[task]] for task in own}
+        return reranked
+
+    def reliabilities(
+        self,
+        features: Tensor,
+        scores: Sequence[Sequence[Score]],
+        close: Sequence[Sequence[Score]],
+        gates: GateLookup,
+    ) -> list[dict[str, dict[str, float]]]:
+        """Say for each row how much of a [winner]'s lead over a [rival] is signal, from 0 to 1.
 
         Let s be the squared distance between the input's nearest class mean and the rival's
         nearest, over what sampling alone would give. If both tasks hold that class, s is about 1
         and the lead is only noise. The result is 2 (1 - 1/s), so from s = 2 all of it is signal.
         """
-        return self._reliabilities_of(gates.file(winner), gates.file(rival), gates).at(features)
+        rivals_of: dict[str, dict[int, list[str]]] = defaultdict(dict)
+        for row, own in enumerate(close):
+            others = [task for _, task in scores[row][len(own) :]]
+            for _, winner in own:
+                rivals = [task for _, task in own if task != winner]
+                if rivals := rivals + [task for task in others if gates.overlap(winner, task)]:
+                    rivals_of[winner][row] = rivals
+
+        found: list[dict[str, dict[str, float]]] = [{} for _ in close]
+        for winner, by_row in rivals_of.items():
+            file = gates.file(winner)
+            by_class = {
+                rival: self._reliabilities_of(file, gates.file(rival), gates)
+                for rival in set().union(*by_row.values())
+            }
+            nearest = self._distances_of(file, gates)(features[list(by_row)]).argmin(1).tolist()
+            for (row, rivals), own_class in zip(by_row.items(), nearest, strict=True):
+                found[row][winner] = {rival: by_class[rival][own_class] for rival in rivals}
+        return found
 
     @cachedmethod(
         lambda self: self._discriminants,
@@ -137,5 +173,16 @@ class Reranker:
         key=lambda self, winner, rival, gates: (winner, rival),
         condition=lambda self: self._lock,
     )
-    def _reliabilities_of(self, winner: str, rival: str, gates: GateLookup) -> _Reliabilities:
-        return _Reliabilities(gates.weights(winner), gates.weights(rival))
+    def _reliabilities_of(self, winner: str, rival: str, gates: GateLookup) -> list[float]:
+        return _class_reliabilities(gates.weights(winner), gates.weights(rival))
+
+    @cachedmethod(
+        lambda self: self._distances,
+        key=lambda self, file, gates: file,
+        condition=lambda self: self._lock,
+    )
+    def _distances_of(self, file: str, gates: GateLookup) -> nn.Linear:
+        """Return the map to an input's squared distance from each class mean, less a constant."""
+        gate = gates.weights(file)
+        projected = apply_metric(gate, gate["means"])
+        return linear_layer(-2 * projected, (gate["means"] * projected).sum(1))

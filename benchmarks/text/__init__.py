@@ -1,0 +1,1 @@
+"""Text tasks: accuracy, out-of-scope queries and speed."""
