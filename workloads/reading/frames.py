@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from workloads.errors import ExpertGateError
 from workloads.reading.files import Split, split_named
 from workloads.reading.tables import Row, Table
@@ -71,6 +73,8 @@ def as_pairs(source: Any) -> Any:
     if not all(isinstance(part, list) or getattr(part, "shape", None) for part in source):
         return source
     inputs, labels = source
+    if np.ndim(next(iter(labels), None)):  # two inputs, or two lists of them
+        return source
     if len(inputs) != len(labels):
         raise ExpertGateError(
             f"There are {len(inputs):,} inputs and {len(labels):,} labels. Give each input one."

@@ -23,7 +23,7 @@ HEAD_LINES = 100
 NO_SEPARATOR = "\x1f"
 """For a table of one column, whose cells may hold any real separator without quotes."""
 
-csv.field_size_limit(16 << 20)  # a cell may be a whole document
+csv.field_size_limit(16 << 20)  # in a ProseSheet, a cell may be a whole document
 
 
 class Row(NamedTuple):
@@ -171,6 +171,9 @@ class Sheet(Table):
     preferably one that has some of the `expected` column names.
     """
 
+    max_cell = 1 << 17
+    """In characters. A longer cell comes of a quote that is not closed."""
+
     def __init__(
         self,
         source: Path | bytes,
@@ -197,6 +200,8 @@ class Sheet(Table):
                 if line < self._start or cells == self.names:
                     continue
                 place = f"{self.path}, line {line}"
+                if max(map(len, cells)) > self.max_cell:
+                    raise csv.Error(f"the row that ends at line {line} has a very long cell")
                 if any(cells[width:]):
                     raise ExpertGateError(
                         f"{place} has more cells than the {width} columns. "
@@ -225,6 +230,8 @@ class ProseSheet(Sheet):
 
     So the header is the first line with the most `expected` names, and quotes must be well formed.
     """
+
+    max_cell = csv.field_size_limit()
 
     def __init__(self, path: Path, expected: Iterable[str]) -> None:
         self._source = self.path = path

@@ -34,8 +34,10 @@ def test_an_image_gets_the_same_answer_alone_and_in_a_mixed_batch(ensemble, mixe
 
 
 def test_a_batch_passes_through_the_backbone_once(ensemble, mixed, monkeypatch):
-    passes, run = [], ImageBackbone.run
-    monkeypatch.setattr(ImageBackbone, "run", lambda self, x: passes.append(len(x)) or run(self, x))
+    passes, run = [], ImageBackbone.encode
+    monkeypatch.setattr(
+        ImageBackbone, "encode", lambda self, x: passes.append(len(x)) or run(self, x)
+    )
     ensemble.predict([image for image, *_ in mixed])
     assert passes == [len(mixed)]
 
@@ -126,7 +128,7 @@ def test_a_bad_input_fails_alone_and_keeps_its_place(ensemble, tmp_path):
 
 def test_a_tensor_is_refused_once_not_row_by_row(ensemble):
     [record] = ensemble.predict(torch.zeros(3, 8, 8))
-    assert "PIL images" in record["error"]
+    assert "cannot be read as images" in record["error"]
 
 
 def test_an_old_version_knows_only_its_own_tasks(learned):

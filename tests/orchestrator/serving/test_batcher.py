@@ -39,8 +39,10 @@ def drive(watcher, experts):
 
 
 def test_waiting_inputs_share_one_pass_and_each_expert_answers_its_share(drive, monkeypatch):
-    passes, shares, run, answer = [], [], ImageBackbone.run, Classification.answer_batch
-    monkeypatch.setattr(ImageBackbone, "run", lambda self, x: passes.append(len(x)) or run(self, x))
+    passes, shares, run, answer = [], [], ImageBackbone.encode, Classification.answer_batch
+    monkeypatch.setattr(
+        ImageBackbone, "encode", lambda self, x: passes.append(len(x)) or run(self, x)
+    )
     monkeypatch.setattr(
         Classification,
         "answer_batch",
@@ -96,9 +98,11 @@ def test_a_damaged_gate_does_not_fail_a_close_route_between_two_others(drive, st
 
 
 def test_a_caller_that_gives_up_does_not_disturb_its_batch(drive, monkeypatch):
-    started, cancelled, run = threading.Event(), threading.Event(), ImageBackbone.run
+    started, cancelled, run = threading.Event(), threading.Event(), ImageBackbone.encode
     monkeypatch.setattr(
-        ImageBackbone, "run", lambda self, x: started.set() or (cancelled.wait(60) and run(self, x))
+        ImageBackbone,
+        "encode",
+        lambda self, x: started.set() or (cancelled.wait(60) and run(self, x)),
     )
 
     async def scenario(ask):

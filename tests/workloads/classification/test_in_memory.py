@@ -68,6 +68,10 @@ def test_an_array_that_could_be_misread_is_refused(learned, array, cause):
     assert cause in Ensemble.open(learned).predict(array)[0]["error"]
 
 
+def test_a_tuple_of_two_images_is_not_taken_for_inputs_and_labels():
+    assert [sample.load().size for sample in read_inputs(Data(tuple(ARRAY[:2])))] == [(48, 48)] * 2
+
+
 def test_splits_are_not_taken_for_tasks(blank):
     with pytest.raises(ExpertGateError, match="DatasetDict has no name"):
         Ensemble.open(blank).learn(datasets.DatasetDict(train=hugging_face()))

@@ -810,7 +810,7 @@ PAIRS = [(PNG, label) for label in PETS.values()]
         ([PNG] * 12, r"Give \(image, label\) pairs"),
         ([], "no training images. Add some"),
         (iter(PAIRS), "in a list"),
-        ([(1.5, "cat"), *PAIRS], "Give PIL images, encoded bytes or paths"),
+        ([(1.5, "cat"), *PAIRS], "Give PIL or NumPy images"),
     ],
 )
 def test_objects_are_read_as_a_list_of_pairs(source, message):

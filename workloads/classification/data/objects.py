@@ -1,7 +1,9 @@
 """Reads in-memory data: PIL and NumPy images, and lists, arrays or torch datasets of them."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,6 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset
 
 from workloads.base import Sample
-from workloads.classifier.data.columns import label_of
 from workloads.errors import ExpertGateError, first_line
 from workloads.reading.frames import as_pairs
 from workloads.reading.images import CHANNELS, from_array
@@ -28,12 +29,7 @@ def read_dataset(dataset: Any, name: str = "", *, labelled: bool = True) -> Iter
         if labelled and not rest:
             raise ExpertGateError(f"Item {index} has no label. Give (image, label) pairs.")
         own = str(image) if labelled and isinstance(image, Path) else f"{name}#{index}"
-        label = label_of(rest[0], names) if labelled else None
-        if labelled and label is None:
-            raise ExpertGateError(
-                f"Item {index} has the label {rest[0]!r}. Give a name or a number."
-            )
-        yield object_sample(image, own, label)
+        yield object_sample(image, own, _label(index, rest[0], names) if labelled else None)
 
 
 def object_sample(image: Any, name: str, label: str | None = None) -> Sample:
@@ -78,6 +74,14 @@ def _class_names(dataset: Any) -> list[str] | None:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     return getattr(dataset, "classes", None)
+
+
+def _label(index: int, value: Any, names: list[str] | None) -> str:
+    if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
+        value = value.item()
+    if value is None or isinstance(value, Tensor | np.ndarray) or value != value:  # NaN
+        raise ExpertGateError(f"Item {index} has no single label. Give it a name or a number.")
+    return str(names[int(value)] if names and isinstance(value, Integral) else value)
 
 
 def _image(image: Any) -> Image.Image | bytes | Path:
