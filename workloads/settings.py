@@ -67,6 +67,8 @@ class GateSettings(Settings):
     """Indices that split the features into blocks, which are weighted by their Fisher ratios."""
     ridge: float = Field(RIDGE, gt=0)
     """A discriminant's ridge on a feature of average use, over its within-class variance."""
+    novelty_weights: tuple[float, ...] = ()
+    """Of each split's z-score and then the classes', to sum them. By default any can stand out."""
     rerank_margin: float = Field(0.3, ge=0, alias="wake_margin")
     """Tasks whose gate error is within this fraction of the best are reranked."""
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from orchestrator.data.naming import is_dataset_name, split_name
@@ -31,6 +31,8 @@ def check_submission(commands: Any, arguments: Sequence[str]) -> dict[str, str]:
 
 
 def _paths(parameters: dict[str, Any]) -> Iterator[str]:
+    if (backbone := parameters.get("backbone")) and Path(backbone).is_dir():  # or it is a name
+        yield backbone
     for name in PATHS:
         given = parameters.get(name) or ()
         for path in given if isinstance(given, list | tuple) else [given]:

@@ -33,8 +33,9 @@ def evidence(backbone: ImageBackbone, expert: Classifier, pixels: Tensor, label:
         logits = expert_logits(backbone, backbone.encode(batch), rows)[expert]
         leads.append(logits[:, expert.classes.index(label)] - logits.mean(1))
     original, *others = torch.cat(leads)
-    falls = (original - torch.stack(others)).clamp(min=0)
-    heat: Tensor = (falls[:, None, None] * masks).sum(0)
+    falls = (original - torch.stack(others)).view(GRID, GRID).clamp(min=0)
+    weights = (1 - _offsets(len(pixels))).clamp(min=0)  # interpolates between the regions' centres
+    heat: Tensor = weights.T @ falls @ weights
     return heat / heat.max().clamp(min=1e-6)
 
 
@@ -45,10 +46,14 @@ def overlay(pixels: Tensor, heat: Tensor) -> Tensor:
     return shaded.lerp(torch.tensor(COLOUR), OPACITY * heat).round().byte()
 
 
+def _offsets(side: int) -> Tensor:
+    """Return [GRID, side]: each pixel's distance from each centre along one axis, in cells."""
+    return ((torch.arange(side) + 0.5) * GRID / side - torch.arange(GRID)[:, None] - 0.5).abs()
+
+
 def _masks(side: int) -> Tensor:
     """Return [GRID², side, side] weights, each 1 over its own cell of the grid."""
-    positions, centres = (torch.arange(side) + 0.5) * GRID / side, torch.arange(GRID) + 0.5
-    profiles = (2 - 2 * (positions - centres[:, None]).abs()).clamp(0, 1)
+    profiles = (2 - 2 * _offsets(side)).clamp(0, 1)
     return torch.stack([row[:, None] * column for row, column in product(profiles, repeat=2)])
 
 

@@ -143,7 +143,8 @@ class Tuning:
         """Size the batch to the data and the trainer's workers, and train."""
 
         def forward(size: int) -> object:
-            return self.objective(self._batch(torch.zeros(size).long(), torch.Generator()))
+            longest = 0 if self._lengths is None else int(self._lengths.argmax())
+            return self.objective(self._batch(torch.full((size,), longest), torch.Generator()))
 
         each = trainer.broadcast(device_batch(self._branch.backbone.device, forward))
         self.batch = global_batch(len(self._examples.rows), trainer.workers * each)

@@ -3,7 +3,7 @@
 Each is recognised by its methods, so that `datasets` need not be installed.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +70,7 @@ def as_pairs(source: Any) -> Any:
     """Zip (inputs, labels), as scikit-learn takes them, into pairs. Return all else as it is."""
     if not (isinstance(source, tuple) and len(source) == 2):
         return source
-    if not all(isinstance(part, list) or getattr(part, "shape", None) for part in source):
+    if not all(_is_column(part) for part in source):
         return source
     inputs, labels = source
     if np.ndim(next(iter(labels), None)):  # two inputs, or two lists of them
@@ -80,6 +80,10 @@ def as_pairs(source: Any) -> Any:
             f"There are {len(inputs):,} inputs and {len(labels):,} labels. Give each input one."
         )
     return list(zip(inputs, labels, strict=True))
+
+
+def _is_column(part: Any) -> bool:
+    return isinstance(part, Collection) and not isinstance(part, str | bytes | tuple | Mapping)
 
 
 def _as_table(source: Any, name: str = "") -> Table | None:

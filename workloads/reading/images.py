@@ -94,7 +94,7 @@ def from_array(array: np.ndarray) -> Image.Image:
             "Give numbers, as [height, width] or [height, width, 3]."
         )
     if array.dtype in (np.uint8, np.bool_):
-        return Image.fromarray(array)
+        return Image.fromarray(array * np.uint8(255) if array.dtype == np.bool_ else array)
     try:
         mode = "I;16" if array.dtype == np.uint16 else "F" if array.dtype.kind == "f" else "I"
         return _eight_bit(array, mode)
@@ -219,6 +219,8 @@ def _rgb(image: Image.Image) -> Image.Image:
 
 def _eight_bit(values: np.ndarray, mode: str) -> Image.Image:
     """Scale a 16- or 32-bit image to 8 bits, inferring the white level. Pillow would clip it."""
+    if mode == "F" and values.max() < 2:  # resampling overshoots 1
+        values = values.clip(max=1)
     whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(mode, (65535,))
     white = next((white for white in whites if values.max() <= white), None)
     if white is None or values.min() < 0:

@@ -197,7 +197,7 @@ class Sheet(Table):
         width = len(self.names)
         with self._opened() as file:
             for line, cells in _lines(file, self._separator, **self._format):
-                if line < self._start or cells == self.names:
+                if line < self._start or (cells == self.names and width > 1):
                     continue
                 place = f"{self.path}, line {line}"
                 if max(map(len, cells)) > self.max_cell:
@@ -228,25 +228,33 @@ class Sheet(Table):
 class ProseSheet(Sheet):
     """A CSV or TSV file of free text, in which any line could be a data row.
 
-    So the header is the first line with the most `expected` names, and quotes must be well formed.
+    So the header is found by its names, and quotes must be well formed.
     """
 
     max_cell = csv.field_size_limit()
 
-    def __init__(self, path: Path, expected: Iterable[str]) -> None:
+    def __init__(self, path: Path, certain: Iterable[str], likely: Iterable[str]) -> None:
+        """A `certain` name marks the header. One `likely` name could as well be a row's label."""
         self._source = self.path = path
-        names = set(map(normalise_name, expected))
+        weights = {normalise_name(name): 1 for name in likely}
+        weights |= {normalise_name(name): 2 for name in certain}
         with self._opened() as file:
             head = list(islice(file, HEAD_LINES))
-            lines = [(each, *line) for each in SEPARATORS for line in _lines(head, each)]
 
-        def rank(line: tuple[str, int, list[str]]) -> tuple[int, bool, int, int]:
-            _, number, cells = line
-            named = len(names.intersection(map(normalise_name, cells)))
-            return min(2, named), not named and _filled(cells) > 1, -number, _filled(cells)
-
-        self._separator, header, self.names = max(lines, key=rank, default=(",", 0, []))
-        self._start, self._format = header + 1, {"strict": True}
+        headers = []
+        for separator in SEPARATORS:
+            widest = 0
+            for number, cells in _lines(head, separator):
+                named = min(
+                    2, sum(weights.get(name, 0) for name in set(map(normalise_name, cells)))
+                )
+                if named == 2 or _filled(cells) > widest:  # or else a wider line above is one
+                    rank = named, not named and _filled(cells) > 1, -number, _filled(cells)
+                    headers.append((rank, separator, number, cells))
+                widest = max(widest, _filled(cells))
+        best = max(headers, key=lambda header: header[0], default=(None, ",", 0, []))
+        _, self._separator, number, self.names = best
+        self._start, self._format = number + 1, {"strict": True}
         if len(self.names) == 1:
             self._separator = NO_SEPARATOR
         if self._separator in ("\t", NO_SEPARATOR) and not self._is_quoted():
@@ -255,11 +263,19 @@ class ProseSheet(Sheet):
     def _is_quoted(self) -> bool:
         """Spreadsheets quote cells in any file. Other programs write TSV with no quoting at all."""
         with self._opened() as file:
-            cells = (cell for _, row in _lines(file, self._separator, strict=True) for cell in row)
             try:
-                return not any("\t" in cell and "\n" in cell for cell in cells)
+                rows = _lines(file, self._separator, strict=True)
+                ends = [line for line, cells in rows if any("\n" in cell for cell in cells)]
             except csv.Error:
                 return False
+            file.seek(0)
+            lines = (line for line in islice(file, self._start - 1, None) if line.strip())
+            if ends and all(line.count("\t") == len(self.names) - 1 > 0 for line in lines):
+                raise ExpertGateError(
+                    f"In {self.path}, the quote that closes at line {ends[0]} could join several "
+                    "lines into one cell, or be part of a text. Save it as CSV or JSON Lines."
+                )
+        return True
 
 
 def is_parquet(path: Path) -> bool:

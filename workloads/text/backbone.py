@@ -26,6 +26,7 @@ GATES = GateSettings(
     ridge=0.3,
     feature_blocks=(BLOCK_WIDTH,),
     feature_splits=(BLOCK_WIDTH,),
+    novelty_weights=(2, 1, 1),
     known_quantile=KNOWN_QUANTILE,
 )
 PADDING = -1

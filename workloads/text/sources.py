@@ -8,6 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from workloads.base import Data, Sample
 from workloads.classifier.data.columns import label_of
 from workloads.classifier.data.folders import file_sample, skip_wrappers
@@ -26,7 +28,14 @@ from workloads.reading.files import check_shards, existing, split_of
 from workloads.reading.frames import as_pairs, tables_in
 from workloads.reading.tables import check_roles, is_parquet
 from workloads.spelling import option
-from workloads.text.tables import ROLES, TextTable, is_text_table, labelled_sample, text_sample
+from workloads.text.tables import (
+    ROLES,
+    TextTable,
+    is_tabbed_text,
+    is_text_table,
+    labelled_sample,
+    text_sample,
+)
 from workloads.text.texts import to_text
 
 LAYOUTS = (
@@ -57,7 +66,7 @@ def layout_of(data: Data) -> Layout:
     layout = Layout(options := Options(data, root if root.is_dir() else root.parent, TEXT_FILES))
     if root.is_dir():
         _add_folder(layout, scan(root, options), data)
-    elif is_text_table(root):
+    elif is_text_table(root) or is_tabbed_text(root, options):
         _add_tables(layout, [TextTable(root, options)])
     else:
         raise ExpertGateError(f"{root} is not a table that can be read. {LAYOUTS}")
@@ -98,7 +107,7 @@ def _path_inputs(path: Path, data: Data) -> Iterator[Sample]:
         yield from map(file_sample, tree.inputs)
         for table in tables:
             yield from TextTable(table, options).inputs()
-    elif is_text_table(path):
+    elif is_text_table(path) or is_tabbed_text(path, options):
         yield from TextTable(path, options).inputs()
     elif path.suffix.lower() in TEXT_FILES.unsupported:
         raise ExpertGateError(f"{path} cannot be read. Save such files as {TEXT_FILES.formats}.")
@@ -110,10 +119,13 @@ def _path_inputs(path: Path, data: Data) -> Iterator[Sample]:
 def _read_lines(file: Iterable[str | bytes], name: str) -> Iterator[Sample]:
     """Yield a text for each line. Only blank lines at the end are left out, so answers line up."""
     last = 0
-    for number, line in enumerate(file, 1):
-        if number == 1 and isinstance(line, bytes) and line.startswith((b"\xff\xfe", b"\xfe\xff")):
-            raise ExpertGateError(f"{name} is UTF-16. Save it as UTF-8.")
+    lines = (  # in bytes, a lone carriage return does not end a line yet
+        line for read in file for line in (read.splitlines() if isinstance(read, bytes) else [read])
+    )
+    for number, line in enumerate(lines, 1):
         if line.strip():
+            if not last:
+                to_text(line)  # refuses a file that is not text once, and not line by line
             yield from (text_sample(f"{name}, line {n}", "") for n in range(last + 1, number))
             yield text_sample(f"{name}, line {(last := number)}", line)
     if not last:
@@ -122,7 +134,7 @@ def _read_lines(file: Iterable[str | bytes], name: str) -> Iterator[Sample]:
 
 def _read_pairs(source: Any) -> Iterator[Sample]:
     for index, item in enumerate(_items(source)):
-        if not (isinstance(item, tuple | list) and len(item) == 2):
+        if not (isinstance(item, tuple | list | np.ndarray) and len(item) == 2):
             raise ExpertGateError(f"Item {index} is not a pair. Give (text, label) pairs.")
         text, label = item
         yield labelled_sample(

@@ -28,8 +28,8 @@ from workloads.reading.tables import (
     Table,
     is_json_lines,
     is_parquet,
-    is_sheet,
     is_table,
+    normalise_name,
 )
 from workloads.spelling import option
 
@@ -42,6 +42,16 @@ CLASS_NAMES = ("label text", "label name", *LABEL_NAMES, "intent", "topic", "sen
 def is_text_table(path: Path) -> bool:
     """Whether a file's extension is that of a table."""
     return is_table(path) or is_json_lines(path) or is_json(path)
+
+
+def is_tabbed_text(path: Path, options: Options) -> bool:
+    """Whether a `.txt` file starts with a table's header, as a spreadsheet saves one."""
+    if path.suffix.lower() != ".txt":
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        names = set(map(normalise_name, file.readline(1 << 16).split("\t")))
+    usual = map(normalise_name, ["text", *TEXT_NAMES, *options.columns.values()])
+    return len(names) > 1 and not names.isdisjoint(usual)
 
 
 class TextTable:
@@ -161,6 +171,8 @@ def _only(cell: Any) -> Any:
 
 
 def _open(path: Path, options: Options) -> Table:
-    if is_sheet(path):
-        return ProseSheet(path, ["text", *TEXT_NAMES, *CLASS_NAMES, *options.columns.values()])
-    return Parquet(path) if is_parquet(path) else JsonTable(path)
+    if is_json_lines(path) or is_json(path):
+        return JsonTable(path)
+    if is_parquet(path):
+        return Parquet(path)
+    return ProseSheet(path, ["text", *options.columns.values()], [*TEXT_NAMES, *CLASS_NAMES])

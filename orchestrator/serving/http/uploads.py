@@ -1,6 +1,7 @@
 """Reads the inputs in a request's body: a file, multipart files, or texts in JSON or a form."""
 
 import asyncio
+import mimetypes
 from collections.abc import Container
 from typing import Annotated, NamedTuple
 from urllib.parse import parse_qs
@@ -60,6 +61,8 @@ async def read_uploads(request: Request, takes_text: bool) -> Uploads:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type == "multipart/form-data":
         return await _read_parts(request, takes_text)
+    if takes_text:
+        _check_no_table(media_type)
     body = await request.body()
     # Clients such as curl call any body a form, unless they are told its type.
     is_unstated = media_type in ("", FORM)
@@ -81,6 +84,8 @@ async def _read_parts(request: Request, takes_text: bool) -> Uploads:
         uploads = []
         for name, part in form.multi_items():
             if isinstance(part, UploadFile):
+                if takes_text:
+                    _check_no_table(mimetypes.guess_type(part.filename or "")[0])
                 uploads.append(Upload(part.filename or "upload", await part.read()))
             elif takes_text and name == "text":
                 uploads.append(Upload(f"#{len(uploads)}", part.encode()))
@@ -106,6 +111,11 @@ def _parse_json(body: bytes) -> Uploads:
 
 def _numbered(texts: list[bytes]) -> Uploads:
     return Uploads([Upload(f"#{n}", text) for n, text in enumerate(texts)], len(texts) > 1)
+
+
+def _check_no_table(media_type: str | None) -> None:
+    if media_type in ("text/csv", "text/tab-separated-values"):
+        raise HTTPException(400, 'A table is not one text. Send its rows as {"text": [...]}.')
 
 
 def _check_no_option(fields: Container[object]) -> None:

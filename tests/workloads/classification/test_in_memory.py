@@ -68,6 +68,12 @@ def test_an_array_that_could_be_misread_is_refused(learned, array, cause):
     assert cause in Ensemble.open(learned).predict(array)[0]["error"]
 
 
+@pytest.mark.parametrize("value", [True, 1.0, 1.0001, 255.0, 255])
+def test_white_is_white_in_any_usual_range(value):
+    [sample] = read_inputs(Data(np.full((8, 8, 3), value)))
+    assert sample.load().getextrema() == ((255, 255),) * 3
+
+
 def test_a_tuple_of_two_images_is_not_taken_for_inputs_and_labels():
     assert [sample.load().size for sample in read_inputs(Data(tuple(ARRAY[:2])))] == [(48, 48)] * 2
 

@@ -91,11 +91,10 @@ def test_look_alike_tasks_form_a_family_and_namespaces_stay_apart(blank):
 
 
 def test_discover_writes_groups_that_can_be_learned(learned_copy, tmp_path):
-    new = {name: TASKS["travel"][name] for name in ("hotel", "luggage")}
-    pairs = written(new, 20) + written(TASKS["home"], 5)
+    pairs = written(UNSEEN, 20) + written(TASKS["home"], 5)
     groups = Ensemble.open(learned_copy).discover([t for t, _ in pairs], output=tmp_path / "out")
     found = [{pairs[int(name[1:])][1] for name in group["inputs"]} for group in groups]
-    assert set(map(frozenset, found)) == {frozenset([name]) for name in new}
+    assert set(map(frozenset, found)) == {frozenset([name]) for name in UNSEEN}
     assert len(learned_record(learned_copy, "new", tmp_path / "out", depth=0)["classes"]) == len(
         groups
     )

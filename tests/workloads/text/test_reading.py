@@ -23,7 +23,7 @@ TEXTS_AS_TYPED = [
     "配送はいつですか",
     "أين طلبي؟",
     "=1+1",
-    "a\ttab | a bar",
+    "a\ttab | a bar\nand a line",
     "NA",
     "007",
     "label",
@@ -53,6 +53,7 @@ FILES = {
     "titled.csv": sheet([("Tickets, by label", ""), (), ("text", "label"), *PAIRS, ("", "")]),
     "wide.CSV": sheet([("", "Intent", "Utterance", ""), *((0, b, a, "") for a, b in PAIRS)]),
     "tabs.tsv": sheet([("text", "label"), *PAIRS], delimiter="\t"),
+    "excel.txt": sheet([("text", "label"), *PAIRS], delimiter="\t"),
     "lines.jsonl": "\n".join(
         json.dumps(row, ensure_ascii=False) for row in FRAME.to_dict("records")
     ),
@@ -86,7 +87,9 @@ def hugging_face():
         lambda: FRAME.astype("category"),
         lambda: FRAME.to_dict("records"),
         lambda: (FRAME["text"], FRAME["label"].to_numpy()),
+        lambda: FRAME.to_numpy(),
         hugging_face,
+        lambda: (hugging_face()["text"], list(FRAME["label"])),
         lambda: datasets.DatasetDict(train=hugging_face(), test=hugging_face().select([0])),
     ],
 )
@@ -109,9 +112,7 @@ def test_splits_come_from_a_column_or_from_the_files_names(tmp_path):
     assert read(tmp_path / "two", "test") == [("test", "a")]
 
 
-@pytest.mark.parametrize(
-    "texts", [['"open', "shut"], ['"great" film', 'a 5" nail'], ['"open', "middle", 'shut"']]
-)
+@pytest.mark.parametrize("texts", [['"open', "shut"], ['"great" film', 'a 5" nail']])
 def test_a_tsv_with_no_quoting_keeps_its_quotes_and_its_rows(tmp_path, texts):
     write(tmp_path, {"t.tsv": "sentence\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)})
     assert read(tmp_path / "t.tsv") == [(text, "1") for text in texts]
@@ -134,6 +135,8 @@ def test_a_column_of_names_is_preferred_to_one_of_numbers():
         ("text,label\nx,unlabelled\n", "could be a class"),
         ("text,label\ncafé,a\n".encode("cp1252"), "not UTF-8"),
         ("", "is empty"),
+        ('text\tlabel\n"open\t1\nshut"\t2\n', "quote that closes at line 3"),
+        ("Subject,Type\nx,problem\ny,question\nz,problem\n", "only 'Subject', 'Type'"),
     ],
 )
 def test_a_doubtful_sheet_is_refused_with_the_cause(tmp_path, content, message):
@@ -149,11 +152,18 @@ def test_bad_rows_can_be_skipped_and_columns_named():
 
 
 def test_a_named_file_has_a_text_on_each_line_and_a_folders_files_one_each(tmp_path):
-    write(tmp_path, {"in/a.txt": "\ufeffone, two\r\nthree\r\n\r\n", "one.csv": "Text\na, b; c\n"})
+    write(
+        tmp_path,
+        {"in/a.txt": "\ufeffone, two\r\nthree\r\n\r\n", "one.csv": "Text\na, b; c\nText\n"},
+        {"old.txt": "a\rb\r", "a.png": b"\x89PNG\r\n\x1a\n"},
+    )
 
     def texts(name):
         return [to_text(each.load()) for each in read_inputs(Data(tmp_path / name))]
 
     assert texts("in/a.txt") == ["one, two", "three"]
     assert texts("in") == ["one, two\r\nthree"]
-    assert texts("one.csv") == ["a, b; c"]
+    assert texts("one.csv") == ["a, b; c", "Text"]
+    assert texts("old.txt") == ["a", "b"]
+    with pytest.raises(ExpertGateError, match="not UTF-8"):
+        list(read_inputs(Data(tmp_path / "a.png")))

@@ -51,6 +51,7 @@ def test_plain_text_is_never_parsed(server):
         ({"json": {"text": []}}, 400, "no input"),
         ({"json": {"text": ["a"] * 65}}, 413, "at most 64"),
         ({"json": {"text": "a" * (5 << 20)}}, 413, "4 MiB"),
+        ({"files": {"file": ("a.csv", b"text\na\nb")}}, 400, "not one text"),
         ({"data": b"caf\xe9"}, 400, "not UTF-8"),
     ],
 )

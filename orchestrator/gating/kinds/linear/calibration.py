@@ -13,6 +13,7 @@ from torch import Tensor
 from orchestrator.gating.kinds.linear.novelty import novelty_scores
 from orchestrator.gating.kinds.linear.statistics import EPSILON, training_error
 from workloads.base import Weights
+from workloads.settings import GateSettings
 
 AUGMENTED_KNOWN_QUANTILE = 0.9
 """The least share of held-out inputs that must pass as known under each augmentation."""
@@ -57,7 +58,7 @@ class HeldOut(NamedTuple):
         )
 
 
-def calibrate(held_out: HeldOut, training: float, known_quantile: float) -> Weights:
+def calibrate(held_out: HeldOut, training: float, settings: GateSettings) -> Weights:
     """Return a gate's calibration tensors, given its mean error on its training samples."""
     # With few samples, the training error is too low and the held-out error about as much too
     # high. Their midpoint estimates the error with ample data. Scaling every gate to that stops
@@ -71,7 +72,9 @@ def calibrate(held_out: HeldOut, training: float, known_quantile: float) -> Weig
         "held_out_augmented": held_out.augmented,
         "held_out_parts": held_out.parts,
     }
-    scores = novelty_scores(gate, signals)
+    if settings.novelty_weights:
+        gate["novelty_weights"] = torch.tensor(settings.novelty_weights)
+    scores, known_quantile = novelty_scores(gate, signals), settings.known_quantile
     limits = [scores.quantile(known_quantile)]
     limits += [
         novelty_scores(gate, own).quantile(AUGMENTED_KNOWN_QUANTILE) for own in held_out.augmented

@@ -86,7 +86,7 @@ class LinearGate(GateKind):
         else:
             chunks = data.features.chunks(trainable)
             training = float(torch.cat([self.score(gate, x) for _, x in chunks]).mean())
-        gate |= calibrate(held_out, training, settings.known_quantile)
+        gate |= calibrate(held_out, training, settings)
         validation_error = gate["scale"] * errors[validation_mask(data.folds)].mean()
         return FittedGate(
             gate, float(validation_error), label_errors.suspects(), label_errors.noise()

@@ -48,11 +48,16 @@ def projections(gate: Weights, features: Tensor) -> Tensor:
 
 
 def novelty_scores(gate: Weights, measured: Tensor) -> Tensor:
-    """Return the length of the positive z-scores of `signals`, so that any one can stand out."""
+    """Return the length of the positive z-scores of `signals`, so that any one can stand out.
+
+    Where no one signal is reliable, a gate has weights to sum them by.
+    """
     mean, deviation = gate["usual_misses"]
     scores: Tensor = (measured[:, : len(mean)] - mean) / deviation
     if is_format_1(gate):  # it has no class term, and adds the others
         return scores.sum(1)
+    if "novelty_weights" in gate:
+        return scores @ gate["novelty_weights"]
     return scores.relu().square().sum(1).sqrt()
 
 
