@@ -1,6 +1,7 @@
 """Chooses the device and the floating-point precision."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -46,6 +47,8 @@ def gpu_fault() -> str | None:
 
 def best_dtype(device: torch.device) -> torch.dtype:
     """Return bfloat16 if the device supports it natively, else float32: emulation is slower."""
+    if os.environ.get("EXPERTGATE_PRECISION") == "float32":
+        return torch.float32
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:

@@ -17,7 +17,7 @@ from workloads.hardware import best_device, best_dtype
 
 KLDA = Peer("KLDA", peer_methods.klda, {"gamma": (0.25, 1), "ridge": (0.0001, 0.001, 0.01, 0.1)})
 SETFIT_SHOTS = 8
-SETFIT_STEPS = 400
+SETFIT_STEPS = 100
 """One epoch of all its pairs would be about 90,000 steps on CLINC150."""
 
 

@@ -43,3 +43,10 @@ def test_a_command_that_is_told_to_use_no_gpu_never_looks_for_one(blank, monkeyp
     assert record["label"] == "0"
     with pytest.raises(pytest.fail.Exception):
         Ensemble.open(blank).predict(pairs[0][0])
+
+
+def test_float32_can_be_asked_for_where_bfloat16_is_native(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
+    assert hardware.best_dtype(hardware.CPU) == torch.bfloat16
+    monkeypatch.setenv("EXPERTGATE_PRECISION", "float32")
+    assert hardware.best_dtype(hardware.CPU) == torch.float32

@@ -73,7 +73,7 @@ def as_pairs(source: Any) -> Any:
     if not all(_is_column(part) for part in source):
         return source
     inputs, labels = source
-    if np.ndim(next(iter(labels), None)):  # two inputs, or two lists of them
+    if np.ndim(next(iter(labels), 0)):  # two inputs, or two lists of them
         return source
     if len(inputs) != len(labels):
         raise ExpertGateError(

@@ -252,8 +252,9 @@ class ProseSheet(Sheet):
                     rank = named, not named and _filled(cells) > 1, -number, _filled(cells)
                     headers.append((rank, separator, number, cells))
                 widest = max(widest, _filled(cells))
-        best = max(headers, key=lambda header: header[0], default=(None, ",", 0, []))
-        _, self._separator, number, self.names = best
+        if not headers:
+            raise ExpertGateError(f"{path} is empty. Give it a header, and a row for each text.")
+        _, self._separator, number, self.names = max(headers, key=lambda header: header[0])
         self._start, self._format = number + 1, {"strict": True}
         if len(self.names) == 1:
             self._separator = NO_SEPARATOR

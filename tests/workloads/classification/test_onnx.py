@@ -6,6 +6,7 @@ import subprocess
 import sys
 from importlib.metadata import files
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 
@@ -30,42 +31,49 @@ def edge_python(tmp_path_factory):
     return folder / "bin/python"
 
 
-def agreement(edge_python, ensemble, task, images, folder):
-    """The share of images with the same label, or the same refusal."""
-    about = ensemble.export(task, output=folder / "birds.onnx")
+def edge_answers(edge_python, ensemble, task, images, folder):
+    """What the example prints for each image: its label, or "unknown"."""
+    ensemble.export(task, output=folder / "birds.onnx")
     assert [path.name for path in folder.glob("*.onnx*")] == ["birds.onnx"]
     assert str(ROOT).encode() not in (folder / "birds.onnx").read_bytes()
     printed = subprocess.check_output([edge_python, "-c", EXAMPLE, *images], cwd=folder, text=True)
-    served = [each["label"] or "unknown" for each in ensemble.predict(images, task=task)]
-    assert set(served) <= {*about["classes"], "unknown"}
-    answers = zip(printed.splitlines(), served, strict=True)
-    return sum(line.split()[1] == label for line, label in answers) / len(images), set(served)
+    return [line.split()[1] for line in printed.splitlines()]
+
+
+def agreement(answers, store, task, images):
+    records = Ensemble.open(store).predict(images, task=task)
+    return fmean(a == (own["label"] or "unknown") for a, own in zip(answers, records, strict=True))
 
 
 def test_the_example_has_ten_lines():
     assert len([line for line in EXAMPLE.splitlines() if line]) <= 10
 
 
-def test_the_default_backbone_with_an_adapter_agrees_with_predict(edge_python, tmp_path):
+def test_the_default_backbone_with_an_adapter_agrees_with_predict(
+    edge_python, tmp_path, monkeypatch
+):
     ensemble = Ensemble.create(tmp_path / "store", image_size=56)
     learn_here(ensemble.path, "digits", glyphs("0O17", 20), depth=2)
     pairs = [*glyphs("0O17", 100, seed=1), *stripes(3)]
     images = [tmp_path / f"{number}.png" for number in range(len(pairs))]
     for path, (image, _) in zip(images, pairs, strict=True):
         image.save(path)
-    share, answers = agreement(edge_python, ensemble, "digits", images, tmp_path)
-    assert (share >= 0.995, answers) == (True, {*"0O17", "unknown"})
+    answers = edge_answers(edge_python, ensemble, "digits", images, tmp_path)
+    assert set(answers) == {*"0O17", "unknown"}
+    assert agreement(answers, ensemble.path, "digits", images) >= 0.97, "bfloat16 turns near ties"
+    monkeypatch.setenv("EXPERTGATE_PRECISION", "float32")
+    assert agreement(answers, ensemble.path, "digits", images) >= 0.995
 
 
-def test_a_tuned_copy_of_format_1_agrees_too(edge_python, tmp_path):
+def test_in_float32_a_tuned_copy_of_format_1_agrees_exactly(edge_python, tmp_path, monkeypatch):
+    monkeypatch.setenv("EXPERTGATE_PRECISION", "float32")
     kept = ROOT / "tests/orchestrator/store/kept/format-1"
     ensemble = Ensemble.open(shutil.copytree(kept / "store", tmp_path / "store"))
     task = max(ensemble.tasks(), key=lambda task: task["depth"])
     images = sorted((kept / "inputs").iterdir())
-    assert (
-        task["depth"] > 0,
-        agreement(edge_python, ensemble, task["name"], images, tmp_path)[0],
-    ) == (True, 1)
+    answers = edge_answers(edge_python, ensemble, task["name"], images, tmp_path)
+    assert task["depth"] > 0
+    assert agreement(answers, ensemble.path, task["name"], images) == 1
 
 
 def test_a_wrong_name_or_place_is_refused(cli, learned, tmp_path):
