@@ -63,7 +63,7 @@ class TextTable:
         self.path = self._table.path
         if not self._table.names:
             raise ExpertGateError(
-                f"{self.path} is empty. Give it a header, and a row for each text."
+                f"{self.path} is empty. Give it a row for each text."
             )
         self._text = self._text_column()
 
