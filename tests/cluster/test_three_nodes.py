@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import shutil
 import subprocess
 from contextlib import suppress
@@ -57,7 +58,8 @@ def test_a_job_joins_its_own_cluster_though_another_runs_on_the_machine(three):
         jobs = JobSubmissionClient(f"http://{cluster.dashboard}")
         job = jobs.submit_job(entrypoint="printenv RAY_ADDRESS")
         eventually(lambda: jobs.get_job_status(job).is_terminal())
-        return jobs.get_job_logs(job).split()[-1]
+        # Ray's own line about the entrypoint may come before the output, or after it.
+        return re.search(r"127\.0\.0\.1:\d+", jobs.get_job_logs(job))[0]
 
     with private_ray(jobs=True) as other:
         assert (joined(three), joined(other)) == (three.address, other.address)

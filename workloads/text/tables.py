@@ -62,9 +62,7 @@ class TextTable:
         self._table = _open(source, options) if isinstance(source, Path) else source
         self.path = self._table.path
         if not self._table.names:
-            raise ExpertGateError(
-                f"{self.path} is empty. Give it a row for each text."
-            )
+            raise ExpertGateError(f"{self.path} is empty. Give it a row for each text.")
         self._text = self._text_column()
 
     @cached_property
