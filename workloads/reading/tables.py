@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from workloads.errors import ExpertGateError, first_line
+from workloads.reading.objects import is_json
 from workloads.spelling import option
 
 SEPARATORS = ",\t;|"
@@ -297,6 +298,11 @@ def is_sheet(path: Path) -> bool:
 def is_table(path: Path) -> bool:
     """Whether a path is a Parquet, CSV or TSV file, by its extension."""
     return is_parquet(path) or is_sheet(path)
+
+
+def is_table_or_json(path: Path) -> bool:
+    """Whether any kind of Table can read a path, by its extension."""
+    return is_table(path) or is_json_lines(path) or is_json(path)
 
 
 def check_roles(given: Mapping[str, str], roles: Sequence[str]) -> None:

@@ -26,13 +26,12 @@ from workloads.classifier.reader import Reader
 from workloads.errors import ExpertGateError
 from workloads.reading.files import check_shards, existing, split_of
 from workloads.reading.frames import as_pairs, tables_in
-from workloads.reading.tables import check_roles, is_parquet
+from workloads.reading.tables import check_roles, is_parquet, is_table_or_json
 from workloads.spelling import option
 from workloads.text.tables import (
     ROLES,
     TextTable,
     is_tabbed_text,
-    is_text_table,
     labelled_sample,
     text_sample,
 )
@@ -66,7 +65,7 @@ def layout_of(data: Data) -> Layout:
     layout = Layout(options := Options(data, root if root.is_dir() else root.parent, TEXT_FILES))
     if root.is_dir():
         _add_folder(layout, scan(root, options), data)
-    elif is_text_table(root) or is_tabbed_text(root, options):
+    elif is_table_or_json(root) or is_tabbed_text(root, options):
         _add_tables(layout, [TextTable(root, options)])
     else:
         raise ExpertGateError(f"{root} is not a table that can be read. {LAYOUTS}")
@@ -107,7 +106,7 @@ def _path_inputs(path: Path, data: Data) -> Iterator[Sample]:
         yield from map(file_sample, tree.inputs)
         for table in tables:
             yield from TextTable(table, options).inputs()
-    elif is_text_table(path) or is_tabbed_text(path, options):
+    elif is_table_or_json(path) or is_tabbed_text(path, options):
         yield from TextTable(path, options).inputs()
     elif path.suffix.lower() in TEXT_FILES.unsupported:
         raise ExpertGateError(f"{path} cannot be read. Save such files as {TEXT_FILES.formats}.")
@@ -153,7 +152,7 @@ def _items(source: Any) -> Iterable[Any]:
 
 
 def _tables_among(tree: Folder) -> list[Path]:
-    return [f for f in tree.other_files if is_text_table(f) and f.stem.lower() not in NOT_DATA]
+    return [f for f in tree.other_files if is_table_or_json(f) and f.stem.lower() not in NOT_DATA]
 
 
 def _add_folder(layout: Layout, tree: Folder, data: Data) -> None:

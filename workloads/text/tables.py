@@ -28,7 +28,6 @@ from workloads.reading.tables import (
     Table,
     is_json_lines,
     is_parquet,
-    is_table,
     normalise_name,
 )
 from workloads.spelling import option
@@ -37,11 +36,6 @@ ROLES = ("text", "label", "split")
 TEXT_NAMES = ("sentence", "utterance", "query", "question", "message", "review", "content", "body")
 CLASS_NAMES = ("label text", "label name", *LABEL_NAMES, "intent", "topic", "sentiment", "target")
 """Where several sort the rows alike, the first is used, so names come before numbers."""
-
-
-def is_text_table(path: Path) -> bool:
-    """Whether a file's extension is that of a table."""
-    return is_table(path) or is_json_lines(path) or is_json(path)
 
 
 def is_tabbed_text(path: Path, options: Options) -> bool:

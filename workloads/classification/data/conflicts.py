@@ -7,7 +7,7 @@ from pathlib import Path
 from workloads.classification.data.files import is_masks_name
 from workloads.classification.data.image_tables import ImageTable, LabelledRow
 from workloads.classification.data.labels import column_option
-from workloads.classifier.data.columns import LABEL_NAMES
+from workloads.classifier.data.columns import LABEL_NAMES, same_grouping
 from workloads.classifier.data.options import Options
 from workloads.classifier.data.tree import (
     Folder,
@@ -82,7 +82,7 @@ def check_no_column_disagrees(
     for name, values in columns.items():
         found = ((folder_of.get(real(file)), value) for file, value in values.items())
         if pairs := {(folder, value) for folder, value in found if folder}:
-            if len(pairs) == len(dict(pairs)) == len({value for _, value in pairs}):
+            if same_grouping(*zip(*pairs, strict=True)):
                 return
             disagreeing.append(name)
     if disagreeing:

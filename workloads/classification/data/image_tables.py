@@ -29,16 +29,13 @@ from workloads.classifier.data.tree import is_unlabelled_name
 from workloads.errors import ExpertGateError
 from workloads.reading.files import Split, split_of, words
 from workloads.reading.images import in_cell
-from workloads.reading.objects import is_json
 from workloads.reading.tables import (
     JsonTable,
     Parquet,
     Sheet,
     Table,
-    is_json_lines,
     is_parquet,
     is_sheet,
-    is_table,
 )
 from workloads.spelling import option
 
@@ -67,11 +64,6 @@ class LabelledRow(NamedTuple):
 def text_hint() -> str:
     """Write the advice for data that has no images, and may be texts."""
     return f"Texts need a store that is created with {option('workload', 'text')}."
-
-
-def may_list_images(path: Path) -> bool:
-    """Whether a file's extension is that of a supported table format."""
-    return is_table(path) or is_json_lines(path) or is_json(path)
 
 
 class ImageTable:

@@ -17,7 +17,6 @@ from workloads.classification.data.conflicts import check_no_column_disagrees
 from workloads.classification.data.image_tables import (
     ImageTable,
     UnrelatedTableError,
-    may_list_images,
 )
 from workloads.classification.data.labels import NoLabelsError
 from workloads.classification.data.locator import Locator
@@ -28,7 +27,7 @@ from workloads.classifier.survey import MIN_SAMPLES
 from workloads.errors import ExpertGateError
 from workloads.reading.files import check_shards, split_named, words
 from workloads.reading.objects import is_json
-from workloads.reading.tables import is_parquet
+from workloads.reading.tables import is_parquet, is_table_or_json
 
 MAX_REPORTED_FILES = 5
 LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
@@ -94,7 +93,7 @@ def find_label_files(tree: Folder, options: Options, locator: Locator) -> LabelF
     for file in (file for file in tree.other_files if file not in seen):
         if export := recognise_export(file):
             found.annotations.append(export)
-        elif may_list_images(file) and (not is_json(file) or LIST_OF_OBJECTS.match(head(file))):
+        elif is_table_or_json(file) and (not is_json(file) or LIST_OF_OBJECTS.match(head(file))):
             _add_table(found, file, options, locator)
         elif other := recognise_other(file):
             found.annotations.append(other)

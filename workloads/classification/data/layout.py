@@ -12,7 +12,6 @@ from workloads.classification.data.conflicts import check_folders_agree, class_c
 from workloads.classification.data.files import IMAGE_FILES
 from workloads.classification.data.image_tables import (
     ImageTable,
-    may_list_images,
     read_tables,
     text_hint,
 )
@@ -34,7 +33,7 @@ from workloads.classifier.data.options import Options
 from workloads.classifier.data.tree import Folder, scan
 from workloads.errors import ExpertGateError
 from workloads.reading.files import Split, existing, split_named, split_of
-from workloads.reading.tables import is_parquet
+from workloads.reading.tables import is_parquet, is_table_or_json
 from workloads.spelling import option
 
 LAYOUTS = (
@@ -52,7 +51,7 @@ def find_layout(data: Data) -> Layout:
     layout = Layout(options)
     if tree is None:
         check_format_is_read(root)
-        if not may_list_images(root):
+        if not is_table_or_json(root):
             raise ExpertGateError(f"{root} is a single file, not a task's data. {LAYOUTS}")
         add_tables(layout, [ImageTable(root, options, locator)], None, locator)
     else:

@@ -16,7 +16,6 @@ from workloads.classification.data.image_tables import (
     ROLES,
     ImageTable,
     UnrelatedTableError,
-    may_list_images,
 )
 from workloads.classification.data.layout import add_tables, find_layout
 from workloads.classification.data.locator import Locator
@@ -30,7 +29,7 @@ from workloads.errors import ExpertGateError
 from workloads.reading.files import Split, existing
 from workloads.reading.frames import tables_in
 from workloads.reading.images import Source, to_pixels
-from workloads.reading.tables import check_roles, is_parquet
+from workloads.reading.tables import check_roles, is_parquet, is_table_or_json
 
 
 def layout_of(data: Data) -> Layout:
@@ -86,7 +85,7 @@ def _file_inputs(file: Path, options: Options) -> Iterator[Sample]:
     if options.exclude.match(file):
         return
     check_format_is_read(file)
-    if may_list_images(file):
+    if is_table_or_json(file):
         yield from ImageTable(file, options, Locator(options)).inputs()
     else:
         yield file_sample(file)
