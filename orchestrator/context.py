@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING
 from orchestrator.data.paths import check_persistent
 from orchestrator.progress import Progress, begin, silent
 from orchestrator.store.locations import Location, resolve
-from orchestrator.store.records import DEFAULT_NAMESPACE, Snapshot, check_namespace
+from orchestrator.store.records import DEFAULT_NAMESPACE, check_namespace
 from orchestrator.store.store import Store
+from orchestrator.store.versions import Snapshot
 from workloads.base import Json, Workload
 from workloads.errors import ExpertGateError
 from workloads.registry import find_workload

@@ -36,8 +36,9 @@ from orchestrator.store.check import check
 from orchestrator.store.garbage import collect
 from orchestrator.store.keys import KeyRing
 from orchestrator.store.locations import Location, PathOrUrl, resolve
-from orchestrator.store.records import DEFAULT_NAMESPACE, Snapshot, check_namespace
+from orchestrator.store.records import DEFAULT_NAMESPACE, check_namespace
 from orchestrator.store.store import Store
+from orchestrator.store.versions import Snapshot, TaskListing
 from workloads.base import Json
 from workloads.errors import ExpertGateError
 from workloads.registry import DEFAULT_WORKLOAD, find_workload
@@ -132,12 +133,12 @@ class Ensemble:
     @property
     def version(self) -> int:
         """The number of the version in use."""
-        return self._context.snapshot().version.number
+        return self._context.store.version(self._context.at).number
 
     @property
     def pinned(self) -> int | None:
         """The version at which servers are held, if they are."""
-        self._context.store.snapshot()
+        self._context.store.log.catch_up()
         return self._context.store.timeline.pinned
 
     @property
@@ -159,7 +160,7 @@ class Ensemble:
         return [
             {
                 "name": own.namespace,
-                "tasks": len(own.snapshot(version := len(own.timeline.changes)).tasks),
+                "tasks": len(own.snapshot(version := own.timeline.latest.number).tasks),
                 "version": version,
                 "pinned": own.timeline.pinned,
                 "keys": live[own.namespace],
@@ -172,15 +173,14 @@ class Ensemble:
         manifest = self._context.store.manifest
         return {"store": str(self.path), "workload": manifest.workload, **manifest.settings}
 
-    def tasks(self) -> list[TaskRecord]:
-        """List the tasks, in the order in which they were learned."""
-        snapshot = self._context.snapshot()
-        return list(map(snapshot.describe, snapshot.tasks))
+    def tasks(self, **options: Any) -> list[TaskRecord]:
+        """List the tasks, in the order in which they were learned. Options are TaskListing's."""
+        return self._context.snapshot().listing(TaskListing.parse(options))
 
     def history(self) -> list[HistoryRecord]:
         """List the change that made each version."""
         store = self._context.store
-        return list(map(store.describe_change, range(1, len(store.history()) + 1)))
+        return list(map(store.describe_change, range(1, store.version().number + 1)))
 
     def remove(self, task: str) -> HistoryRecord:
         """Take a task out of the ensemble. Returns the new entry of `history`."""

@@ -33,11 +33,18 @@ def tasks(
     store: StorePath = DEFAULT_STORE,
     namespace: Namespace = None,
     at: At = None,
+    search: Annotated[str, Option(metavar="TEXT", help="Look in task and class names.")] = "",
+    offset: Annotated[int, Option(min=0, metavar="N", help="Skip this many.")] = 0,
+    limit: Annotated[int | None, Option(min=1, metavar="N", help="List at most this many.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List the tasks, with each one's parent and method."""
     ensemble = Ensemble.open(store, namespace=namespace, at=at)
-    _show(ensemble, as_json, display.tasks, ensemble.tasks())
+    found = ensemble.tasks(search=search, offset=offset, limit=limit)
+    if found or as_json or not (search or offset):
+        _show(ensemble, as_json, display.tasks, found)
+    else:
+        terminal.print_line("No task matches.")
 
 
 def namespaces(store: StorePath = DEFAULT_STORE, as_json: AsJson = False) -> None:

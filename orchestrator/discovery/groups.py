@@ -12,9 +12,9 @@ from torch import Tensor
 from orchestrator.gating.kinds import gate_kind
 from orchestrator.gating.routes import Route
 from orchestrator.schemas import GroupRecord, Shift
-from orchestrator.store.records import Snapshot
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
+from orchestrator.store.versions import Snapshot
 from workloads.base import Weights
 from workloads.registry import find_workload
 from workloads.rows import Rows

@@ -16,7 +16,8 @@ from orchestrator.inference.prediction import Prediction
 from orchestrator.inference.predictor import Predictor
 from orchestrator.progress import Progress, begin
 from orchestrator.schemas import Metrics
-from orchestrator.store.records import Snapshot, Task
+from orchestrator.store.records import Task
+from orchestrator.store.versions import Snapshot
 from workloads.base import Data, Json, Outcome, Sample, Workload
 from workloads.batching import batched
 from workloads.errors import ExpertGateError, about

@@ -10,9 +10,10 @@ import jinja2
 
 from orchestrator.evaluation.metrics import Evaluation
 from orchestrator.schemas import Comparison
-from orchestrator.store.records import Snapshot, Task
+from orchestrator.store.records import Task
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert
+from orchestrator.store.versions import Snapshot
 from workloads.base import Figure, Json
 from workloads.registry import find_workload
 

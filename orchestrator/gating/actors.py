@@ -22,15 +22,17 @@ from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 from torch import Tensor
 
 from orchestrator.gating.index import GateIndex, Shard
-from orchestrator.gating.router import Router, TopK, search_indexes
-from orchestrator.gating.routes import TOP_K, Route, Scope, Score
+from orchestrator.gating.mean_index import MeanIndex
+from orchestrator.gating.router import Router, ShardSearch
+from orchestrator.gating.routes import Route, Scope, Score
+from orchestrator.gating.shortlist import TopK
 from orchestrator.runtime.code import code_digest
 from orchestrator.runtime.errors import raise_remote
 from orchestrator.runtime.gpus import POOL_SHARE, UNITS, rounded_down, use_reserved_gpu
 from orchestrator.runtime.internals import free_gpus, local_cpus
 from orchestrator.runtime.nodes import Node, alive_nodes, current_node, lasting_nodes, node_affinity
 from orchestrator.store.locations import PathOrUrl
-from orchestrator.store.records import Version
+from orchestrator.store.versions import Version
 from workloads.errors import ExpertGateError
 
 T = TypeVar("T")
@@ -84,24 +86,39 @@ class GateActor:
         search = _ScatterGather(self, peers, shard)
         return self._router.route(torch.tensor(features), scopes, search)
 
+    def total_errors(
+        self,
+        shard: Shard,
+        peers: Actors,
+        features: NDArray[Any],
+        version: Version,
+        include: str | None,
+    ) -> dict[str, float]:
+        """Sum the errors of the nearest gates, in this actor's shard and its peers', over the rows."""
+        search = _ScatterGather(self, peers, shard)
+        return self._router.total_errors(version, torch.tensor(features), include, search)
+
     def load(self, shard: Shard, version: Version) -> int:
         """Index the shard ahead of use, and return its number of gates."""
         return len(self._index(version, shard).tasks)
 
-    def top_k(self, shard: Shard, features: NDArray[Any], versions: Sequence[Version]) -> TopK:
-        """Return the shard's best few gates for each row."""
-        return search_indexes(torch.tensor(features), versions, partial(self._index, shard=shard))
+    def shard_top_k(
+        self, shard: Shard, features: NDArray[Any], versions: Sequence[Version]
+    ) -> TopK:
+        """Return the shard's best gates for each row."""
+        search = ShardSearch(partial(self._index, shard=shard))
+        return search.top_k(torch.tensor(features), versions)
 
-    def total_errors(
-        self, shard: Shard, version: Version, features: NDArray[Any], include: str | None = None
+    def shard_totals(
+        self, shard: Shard, version: Version, features: NDArray[Any]
     ) -> dict[str, float]:
         """Sum each of the shard's nearest gates' errors over the rows."""
-        return self._index(version, shard).total_errors(torch.tensor(features), include)
+        return self._index(version, shard).total_errors(torch.tensor(features))
 
     def _index(self, version: Version, shard: Shard) -> GateIndex:
         self.keep_alive()
         index = self._router.index(version, shard)
-        torch.set_num_threads(self._threads if index.is_coarse else 1)
+        torch.set_num_threads(self._threads if isinstance(index, MeanIndex) else 1)
         return index
 
     def _expire(self, handle: Any, idle_seconds: float) -> None:
@@ -119,11 +136,12 @@ class _ScatterGather:
     shard: Shard
 
     def top_k(self, features: Tensor, versions: Sequence[Version]) -> TopK:
-        shards = self._scatter("top_k", features.numpy(), versions)
+        shards = self._scatter("shard_top_k", features.numpy(), versions)
         return [_best(row) for row in zip(*shards, strict=True)]
 
     def total_errors(self, version: Version, features: Tensor) -> dict[str, float]:
-        return _merge(self._scatter("total_errors", version, features.numpy()))
+        shards = self._scatter("shard_totals", version, features.numpy())
+        return {task: error for shard in shards for task, error in shard.items()}
 
     def _scatter(self, method: str, *arguments: Any) -> list[Any]:
         calls = [
@@ -160,28 +178,18 @@ class GatePool:
         self.actors = self._find_or_start()
 
     def route(self, features: Tensor, scopes: Sequence[Scope]) -> list[Route | ExpertGateError]:
-        """Route a batch in one call to the first actor, which is the nearest."""
-
-        def call(actors: Actors) -> list[Route | ExpertGateError]:
-            (name, actor), *peers = actors.items()
-            shard = Shard(name, tuple(sorted(actors)))
-            reply = actor.route.options(concurrency_group=self._group).remote(
-                shard, dict(peers), features.numpy(), scopes
-            )
-            return list(ray.get(reply, timeout=TIMEOUT_SECONDS))
-
-        return self._with_retries(call)
+        """Route each row of [batch, width] features, in one call."""
+        return list(self._ask("route", features.numpy(), scopes))
 
     def total_errors(
         self, version: Version, features: Tensor, include: str | None = None
     ) -> dict[str, float]:
-        """Sum each gate's errors over the rows, for each shard's nearest gates and `include`."""
-        arguments = ("total_errors", version, features.numpy(), include)
-        return _merge(self._with_retries(lambda actors: _call_all(actors, *arguments)))
+        """Sum each gate's errors over the rows, for the nearest few dozen gates and `include`."""
+        return dict(self._ask("total_errors", features.numpy(), version, include))
 
     def load(self, version: Version) -> None:
         """Have every actor index its shard of this version."""
-        self._with_retries(lambda actors: _call_all(actors, "load", version))
+        self._with_retries(lambda actors: _load(actors, version))
 
     def rebalance(self, versions: Iterable[Version]) -> None:
         """Keep the actors alive. If the nodes have changed, switch to new actors once they load."""
@@ -192,8 +200,19 @@ class GatePool:
                 actors = self._find_or_start()
                 for version in versions:
                     with suppress(ExpertGateError):  # a damaged gate, which holds up no other
-                        _call_all(actors, "load", version)
+                        _load(actors, version)
                 self.actors = actors
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        """Call the first actor, which is the nearest. It gathers what it needs from the others."""
+
+        def call(actors: Actors) -> Any:
+            (name, actor), *peers = actors.items()
+            remote = getattr(actor, method).options(concurrency_group=self._group).remote
+            reply = remote(Shard(name, tuple(sorted(actors))), dict(peers), *arguments)
+            return ray.get(reply, timeout=TIMEOUT_SECONDS)
+
+        return self._with_retries(call)
 
     def _with_retries(self, call: Callable[[Actors], T]) -> T:
         """Make a call, replacing any actors that are lost meanwhile."""
@@ -269,12 +288,10 @@ class GatePool:
         return actors
 
 
-def _call_all(actors: Actors, method: str, *arguments: Any) -> list[Any]:
-    calls = [
-        getattr(actor, method).remote(Shard(name, tuple(sorted(actors))), *arguments)
-        for name, actor in actors.items()
-    ]
-    return list(ray.get(calls, timeout=TIMEOUT_SECONDS))
+def _load(actors: Actors, version: Version) -> None:
+    names = tuple(sorted(actors))
+    calls = [actor.load.remote(Shard(name, names), version) for name, actor in actors.items()]
+    ray.get(calls, timeout=TIMEOUT_SECONDS)
 
 
 def _best(shards: Sequence[list[Score] | ExpertGateError]) -> list[Score] | ExpertGateError:
@@ -284,11 +301,7 @@ def _best(shards: Sequence[list[Score] | ExpertGateError]) -> list[Score] | Expe
         if isinstance(found, ExpertGateError):
             return found
         scores += found
-    return sorted(scores)[:TOP_K]
-
-
-def _merge(shards: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    return {task: error for shard in shards for task, error in shard.items()}
+    return sorted(scores)
 
 
 def _lacks_environment(actor: Any) -> bool:

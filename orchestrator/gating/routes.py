@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from orchestrator.store.records import Version
+from orchestrator.store.versions import Version
 from workloads.errors import ExpertGateError
 
 TOP_K = 5

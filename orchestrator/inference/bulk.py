@@ -13,9 +13,9 @@ from orchestrator.runtime.ray_data import map_batches
 from orchestrator.runtime.workers import Workers
 from orchestrator.schemas import PredictionRecord
 from orchestrator.store.locations import PathOrUrl
-from orchestrator.store.records import Version
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_workload
+from orchestrator.store.versions import Version
 from workloads.base import Sample
 from workloads.batching import batched
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 from cachetools import LRUCache
 
 from orchestrator.progress import Recorder
-from orchestrator.store.records import Family, Snapshot, Task
+from orchestrator.store.records import Family, Task
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert, load_family
+from orchestrator.store.versions import Snapshot
 from workloads.base import Expert, FamilyExpert, Weights, Workload
 
 K = TypeVar("K")

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from orchestrator.gating.kinds import gate_kind
 from orchestrator.gating.kinds.base import GateKind
-from orchestrator.store.records import Snapshot
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert, load_weights
+from orchestrator.store.versions import Snapshot
 from workloads.base import Json, Weights
 from workloads.errors import ExpertGateError, first_line
 from workloads.registry import find_workload

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 
 from orchestrator.gating.routes import Candidates, Route
-from orchestrator.store.records import Family, Snapshot
+from orchestrator.store.records import Family
+from orchestrator.store.versions import Snapshot
 from workloads.base import Encoding, FamilyExpert, Json
 
 MIN_DOUBT = 0.03

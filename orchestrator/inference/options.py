@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from orchestrator.store.records import Snapshot
+from orchestrator.store.versions import Snapshot
 from workloads.base import MAX_TOP_K
 from workloads.errors import ExpertGateError
 from workloads.settings import Names, Settings

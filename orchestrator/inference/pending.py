@@ -8,7 +8,8 @@ from typing import NamedTuple
 from orchestrator.gating.routes import Candidates, Route, Scope
 from orchestrator.inference.families import contesting_family, settle
 from orchestrator.inference.prediction import Prediction
-from orchestrator.store.records import Family, Snapshot, Task, Version
+from orchestrator.store.records import Family, Task
+from orchestrator.store.versions import Snapshot, Version
 from workloads.base import Encoding, Expert, FamilyExpert, Json
 from workloads.errors import ExpertGateError
 

@@ -12,7 +12,7 @@ from orchestrator.inference.options import DEFAULTS, PredictOptions
 from orchestrator.inference.pending import Query
 from orchestrator.inference.prediction import Prediction
 from orchestrator.schemas import PredictionRecord
-from orchestrator.store.records import Snapshot
+from orchestrator.store.versions import Snapshot
 from workloads.base import Encoding, Expert, Json, Sample
 from workloads.batching import batched
 from workloads.errors import ExpertGateError

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from orchestrator.context import Context
 from orchestrator.learning.confirmation import Confirm, ask
 from orchestrator.schemas import Action
-from orchestrator.store.records import Family, Snapshot, Task
+from orchestrator.store.records import Family, Task
+from orchestrator.store.versions import Snapshot
 from workloads.base import ClassMapping, Extensions, Json
 from workloads.errors import ExpertGateError
 from workloads.spelling import command, option

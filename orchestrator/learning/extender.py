@@ -16,8 +16,9 @@ from orchestrator.learning.options import LearnOptions
 from orchestrator.learning.overlaps import Overlaps
 from orchestrator.progress import begin
 from orchestrator.schemas import ExtensionRecord
-from orchestrator.store.records import Snapshot, Task
+from orchestrator.store.records import Task
 from orchestrator.store.tensors import load_expert, load_weights, serialise
+from orchestrator.store.versions import Snapshot
 from workloads.base import Extension, GateData, Plan, Trained
 from workloads.class_statistics import ClassStatistics
 

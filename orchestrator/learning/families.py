@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.gating.kinds.base import GateKind
-from orchestrator.store.records import Family, Snapshot
+from orchestrator.store.records import Family
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_family, load_weights, serialise
+from orchestrator.store.versions import Snapshot
 from workloads.base import Families, SavedFamily, Weights
 from workloads.class_statistics import ClassStatistics
 

@@ -22,8 +22,9 @@ from orchestrator.learning.overlaps import Overlaps
 from orchestrator.learning.plans import explain, make_plans
 from orchestrator.progress import Progress, begin
 from orchestrator.schemas import Suspect
-from orchestrator.store.records import Snapshot, Task
+from orchestrator.store.records import Task
 from orchestrator.store.tensors import load_expert, serialise
+from orchestrator.store.versions import Snapshot
 from workloads.base import Data, GateData, Survey, Trained, validation_mask
 from workloads.settings import Transfer
 

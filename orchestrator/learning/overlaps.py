@@ -4,9 +4,10 @@ import logging
 from collections.abc import Iterable
 
 from orchestrator.gating.kinds.base import GateKind, OldGate, Shares
-from orchestrator.store.records import Snapshot, Task
+from orchestrator.store.records import Task
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
+from orchestrator.store.versions import Snapshot
 from workloads.base import GateData, Weights
 
 log = logging.getLogger(__name__)
@@ -20,11 +21,12 @@ class Overlaps:
 
     def __init__(self, store: Store, kind: GateKind, gate: Weights, data: GateData) -> None:
         self._store, self._kind, self._gate, self._data = store, kind, gate, data
-        self._by_file: dict[str, Shares] = {}
+        self._compared: dict[tuple[str, str], Shares] = {}
+        """By each task's name and gate file."""
 
     def compare(self, tasks: Iterable[Task]) -> dict[str, float]:
         """Compare with those of the tasks that are new here, and return their notable losses."""
-        new = [task for task in tasks if task.gate not in self._by_file]
+        new = [task for task in tasks if (task.name, task.gate) not in self._compared]
         if not new:
             return {}
         old = {
@@ -33,7 +35,7 @@ class Overlaps:
         }
         shares = self._kind.estimate_overlap(old, self._gate, self._data)
         log.info("Overlap with the old tasks: %s", shares)
-        self._by_file |= {task.gate: shares.get(task.name, Shares(0)) for task in new}
+        self._compared |= {(t.name, t.gate): shares.get(t.name, Shares(0)) for t in new}
         return _notable_losses(shares)
 
     def takes_from(self, old: Snapshot) -> dict[str, float]:
@@ -45,8 +47,11 @@ class Overlaps:
         return {task: max(shares) for task, shares in self._of(old).items()}
 
     def _of(self, old: Snapshot) -> dict[str, Shares]:
-        compared = self._by_file
-        return {name: compared[t.gate] for name, t in old.tasks.items() if t.gate in compared}
+        return {
+            name: shares
+            for (name, file), shares in self._compared.items()
+            if name in old.tasks and old.tasks.gate(name) == file
+        }
 
 
 def _notable_losses(shares: dict[str, Shares]) -> dict[str, float]:

@@ -23,8 +23,9 @@ from orchestrator.learning.confirmation import (
 from orchestrator.learning.options import LearnOptions
 from orchestrator.progress import begin
 from orchestrator.schemas import TaskRecord
-from orchestrator.store.records import Snapshot, Task, Version
+from orchestrator.store.records import Task
 from orchestrator.store.store import Store
+from orchestrator.store.versions import Snapshot, Version
 from workloads.base import Data, Plan, Survey, Workload
 from workloads.errors import ExpertGateError
 from workloads.fingerprint import fingerprint_files
@@ -65,7 +66,7 @@ def learn_tasks(
     if not (exists := Store.exists(context.location)):
         with _unless_created_meanwhile(context):
             Store.check_vacant(context.location)
-    before = context.snapshot() if exists else Snapshot(Version(0, ""), {})
+    before = context.snapshot() if exists else Snapshot(Version(0, ""))
     old = before.tasks
     for name in () if options.replace else old.keys() & sources.keys():
         if not old[name].details.get("fingerprint"):  # no survey could show that it is the same

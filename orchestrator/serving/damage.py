@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 from orchestrator.store.files import DamageError
 from orchestrator.store.locations import FileInfo
-from orchestrator.store.records import DEFAULT_NAMESPACE, Snapshot
+from orchestrator.store.records import DEFAULT_NAMESPACE
 from orchestrator.store.store import Store, file_key
+from orchestrator.store.versions import Snapshot
 from workloads.errors import ExpertGateError
 
 IDLE_PER_CHECK = 100

@@ -14,8 +14,8 @@ from orchestrator.inference.predictor import Predictor
 from orchestrator.schemas import GroupRecord, InboxListing, InboxRecord, RankedAnswer
 from orchestrator.serving.inbox_writer import is_novel
 from orchestrator.store.files import prefetch
-from orchestrator.store.records import Snapshot
 from orchestrator.store.store import Store
+from orchestrator.store.versions import Snapshot
 from workloads.batching import BATCH_SIZE
 
 

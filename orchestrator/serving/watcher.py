@@ -7,7 +7,8 @@ from orchestrator.gating.routes import Gates
 from orchestrator.inference.experts import ExpertCache
 from orchestrator.inference.predictor import Predictor
 from orchestrator.serving.damage import DamageMonitor
-from orchestrator.store.records import DEFAULT_NAMESPACE, Snapshot, Version
+from orchestrator.store.records import DEFAULT_NAMESPACE
+from orchestrator.store.versions import Snapshot, Version
 from workloads.errors import ExpertGateError, first_line
 
 log = logging.getLogger("ray.serve")
@@ -96,9 +97,8 @@ class VersionWatcher:
         return None
 
     def _load(self, latest: Snapshot, served: Snapshot) -> None:
-        for name, task in latest.tasks.items():
-            if task is not served.tasks.get(name):
-                self._experts[task]
+        for task in latest.changed_since(served):
+            self._experts[task]
         for number, family in latest.families.items():
             if family != served.families.get(number):
                 self._experts.family(latest, family).result()

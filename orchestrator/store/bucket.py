@@ -1,5 +1,6 @@
 """Files on S3-compatible storage or GCS, which take their settings from the environment."""
 
+import builtins
 import re
 import time
 from collections.abc import Iterator
@@ -69,6 +70,12 @@ class Bucket:
             found = self._objects.list_with_delimiter(folder or None)
         keys = [*found["common_prefixes"], *(file["path"] for file in found["objects"])]
         return [key.rpartition("/")[2] for key in keys if key != folder]  # not its own marker
+
+    def list_after(self, folder: str, start: str) -> builtins.list[str]:
+        """Return the names of a folder's files that sort after `start`, and list no others."""
+        with self._translating_errors():
+            pages = self._objects.list(folder, offset=f"{folder}/{start}" if start else None)
+            return [file["path"].removeprefix(f"{folder}/") for page in pages for file in page]
 
     def walk(self, folder: str = "") -> dict[str, FileInfo]:
         """Return the size and time of every file below a folder, by key.

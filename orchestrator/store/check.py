@@ -9,6 +9,7 @@ UNOWNED: Json = {"namespace": None, "task": None, "family": None, "current": Tru
 
 def check(store: Store) -> Json:
     """Verify the log, and every namespace's files that `gc` has left. Returns `check`'s JSON."""
+    store = Store(store.root, store.namespace, use_snapshots=False)
     faults: list[Json] = []
     try:
         store.log.catch_up()
@@ -26,7 +27,7 @@ def check(store: Store) -> Json:
         return None
 
     faults += filter(None, prefetch(inspect, owners))
-    return {"version": len(store.timeline.changes), "files": len(owners), "faults": faults}
+    return {"version": store.timeline.latest.number, "files": len(owners), "faults": faults}
 
 
 def _owners(store: Store) -> dict[str, Json]:

@@ -1,5 +1,6 @@
 """Write-once files in a folder."""
 
+import builtins
 import os
 import uuid
 from contextlib import suppress
@@ -22,7 +23,13 @@ class Disk:
 
     def list(self, folder: str) -> list[str]:
         """Return the names of the files and folders directly inside a folder."""
-        return [path.name for path in (self.root / folder).glob("*")]
+        return self.list_after(folder, "")
+
+    def list_after(self, folder: str, start: str) -> builtins.list[str]:
+        """Like `list`, for the names that sort after `start`."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return [entry.name for entry in os.scandir(self.root / folder) if entry.name > start]
+        return []
 
     def walk(self) -> dict[str, FileInfo]:
         """Return the size and time of every file in the store's folders, by key."""

@@ -11,6 +11,7 @@ from orchestrator.store.locations import Location, resolve
 from workloads.batching import batched
 from workloads.errors import ExpertGateError
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 READERS = 8
@@ -36,7 +37,7 @@ def files_at(location: Location) -> Files:
     return Disk(root) if isinstance(root, Path) else Bucket(root)
 
 
-def prefetch(read: Callable[[str], T], keys: Iterable[str]) -> Iterator[T]:
+def prefetch(read: Callable[[K], T], keys: Iterable[K]) -> Iterator[T]:
     """Yield `read(key)` for each key in order, several at once to hide a bucket's latency."""
     with ThreadPoolExecutor(READERS) as pool:
         for batch in batched(keys, 4 * READERS):

@@ -5,10 +5,11 @@ an earlier one changes the plan, so safety depends on neither a lock nor a clock
 """
 
 import re
-from collections.abc import Callable, Collection, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Sequence, Set
 from datetime import UTC, datetime, timedelta
 
 from orchestrator.store.check import check
+from orchestrator.store.index_files import keys_of, prefix_of
 from orchestrator.store.records import FILE_NAME, Change
 from orchestrator.store.store import Store, file_key
 from workloads.base import Json
@@ -19,7 +20,7 @@ IN_PROGRESS = timedelta(days=1)
 """A file that no entry names may be a running command's, until it is this old."""
 STORED = re.compile(rf"files/({FILE_NAME})\.safetensors")
 UNFINISHED = re.compile(
-    r"(files|log|keys)/\.[0-9a-f]{32}\.draft|checkpoints/[0-9a-f]{64}\.pt(#\d+)?"
+    r"(files|log|snapshots|index|keys)/\.[0-9a-f]{32}\.draft|checkpoints/[0-9a-f]{64}\.pt(#\d+)?"
 )
 
 
@@ -71,6 +72,9 @@ def _plan(store: Store, keep: int, namespaces: Collection[str]) -> tuple[Json, l
     logged = set(map(file_key, log.deleted.union(*garbage.values())))
     abandoned = {key for key in unneeded - logged if present[key].written < long_ago}
     keys = abandoned | logged & ours | set(map(file_key, set().union(*garbage.values())))
+    indexed = [key for key in present if key.startswith("index/")]
+    for namespace in namespaces:
+        keys |= _stale_index(store.in_namespace(namespace), indexed)
     garbage[store.namespace] |= {found[1] for found in map(STORED.fullmatch, abandoned) if found}
 
     losses = {name: _losses(store.in_namespace(name), garbage[name]) for name in sorted(garbage)}
@@ -81,7 +85,7 @@ def _plan(store: Store, keep: int, namespaces: Collection[str]) -> tuple[Json, l
     ]
     plan = {
         "files": sorted(keys),
-        "bytes": sum(present[key].size for key in keys & ours),
+        "bytes": sum(present[key].size for key in keys & present.keys()),
         **losses.pop(store.namespace),
         "namespaces": {name: lost for name, lost in losses.items() if garbage[name]},
         "spared": len(unneeded - keys),
@@ -92,9 +96,18 @@ def _plan(store: Store, keep: int, namespaces: Collection[str]) -> tuple[Json, l
 def _kept(store: Store, keep: int) -> set[str]:
     """The files of a namespace's last versions, and of its pinned one."""
     timeline = store.timeline
-    left = [version.number for version in timeline.versions if version.number not in timeline.lost]
+    left = [number for number in range(len(timeline.entries) + 1) if number not in timeline.lost]
     numbers = [*left[-keep:], timeline.served.number]
     return {name for number in numbers for name in store.snapshot(number).owners}
+
+
+def _stale_index(store: Store, present: Iterable[str]) -> set[str]:
+    """The namespace's index files, less those of its latest version and of its pinned one."""
+    prefix = prefix_of(store.namespace)
+    if keys := {key for key in present if key.startswith(prefix)}:
+        for version in {store.timeline.latest, store.timeline.served}:
+            keys -= keys_of(store.snapshot(version.number))
+    return keys
 
 
 def _losses(store: Store, garbage: Set[str]) -> Json:

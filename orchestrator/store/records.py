@@ -1,10 +1,8 @@
 """The contents of the log's entries. docs/store.md describes the format."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import Annotated, cast
 
 from pydantic import AwareDatetime, Field
@@ -13,7 +11,6 @@ from orchestrator.schemas import Action, HistoryRecord, TaskRecord
 from workloads.base import Json
 from workloads.errors import ExpertGateError
 from workloads.settings import GateSettings, Settings
-from workloads.spelling import command, option
 
 FORMAT = 2
 
@@ -139,7 +136,7 @@ class Change(Settings):
     @property
     def owners(self) -> dict[str, str]:
         """For each file that it names, a task that needs the file."""
-        return _owners(self.add, self.families)
+        return owners_of(self.add, self.families)
 
     def describe(self, version: int, lost: bool) -> HistoryRecord:
         """Return the record that users see, given the version that it made."""
@@ -155,95 +152,7 @@ class Change(Settings):
         }
 
 
-@dataclass(frozen=True)
-class Version:
-    """Identifies one state of one namespace of one store."""
-
-    number: int
-    """The namespace's own count of its changes, which says nothing of any other's."""
-    checksum: str
-    """Of the log up to here, so that equal checksums mean equal contents."""
-    namespace: str = DEFAULT_NAMESPACE
-
-    @property
-    def owner(self) -> str:
-        """The subject of a message about it."""
-        is_default = self.namespace == DEFAULT_NAMESPACE
-        return "The store" if is_default else f"The namespace {self.namespace!r}"
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """One namespace's ensemble at one version."""
-
-    version: Version
-    tasks: Mapping[str, Task]
-    families: Mapping[int, Family] = field(default_factory=dict)
-
-    @cached_property
-    def family_of(self) -> dict[str, Family]:
-        """The family of each task that has one."""
-        return {task: family for family in self.families.values() for task in family.members}
-
-    @property
-    def owners(self) -> dict[str, str]:
-        """For each file of its tasks and families, a task that needs the file."""
-        return _owners(self.tasks.values(), self.families.values())
-
-    def describe(self, name: str) -> TaskRecord:
-        """Return the record of a task that users see."""
-        family = self.family_of.get(name)
-        return self.task(name).describe(family.number if family else None)
-
-    def task(self, name: str, hint: str = "") -> Task:
-        """Return a task, or raise an error whose message ends with the hint."""
-        if name not in self.tasks:
-            raise ExpertGateError(
-                f"{self.version.owner} has no task named {name!r}. "
-                f"{command('tasks')} lists those that it has{hint}.",
-                "task_not_found",
-            )
-        return self.tasks[name]
-
-    def check_free(self, name: str) -> None:
-        """Raise if a task has this name."""
-        if name in self.tasks:
-            raise ExpertGateError(
-                f"{self.version.owner} already has a task named {name!r}. "
-                f"Add to it with {option('extend', True)}, learn it anew with "
-                f"{option('replace', True)}, or give the new one another name with NAME=PATH.",
-                "already_exists",
-            )
-
-    def changed_since(self, old: "Snapshot") -> list[Task]:
-        """Return the tasks that an older version lacks, or has in another form."""
-        return [task for task in self.tasks.values() if task != old.tasks.get(task.name)]
-
-    def check_unchanged(self, task: Task) -> None:
-        """Raise unless this task is still as a command found it."""
-        if self.tasks.get(task.name) != task:
-            raise ExpertGateError(
-                "Another command changed this task in the meantime. "
-                f"Look at {command('history')}, and run this one again if you still want to.",
-                "conflict",
-            )
-
-    def without(self, name: str) -> "Snapshot":
-        """Return the same snapshot with one task left out."""
-        tasks = {key: task for key, task in self.tasks.items() if key != name}
-        families = [family.without(name) for family in self.families.values()]
-        return Snapshot(self.version, tasks, {f.number: f for f in families if f.members})
-
-    def check_not_empty(self) -> None:
-        """Raise if there are no tasks."""
-        if not self.tasks:
-            raise ExpertGateError(
-                f"{self.version.owner} has no tasks at version {self.version.number}. "
-                f"Learn one with {command('learn')}, or name another {option('namespace')}.",
-                "task_not_found",
-            )
-
-
-def _owners(tasks: Iterable[Task], families: Iterable[Family]) -> dict[str, str]:
+def owners_of(tasks: Iterable[Task], families: Iterable[Family]) -> dict[str, str]:
+    """For each file of these tasks and families, name a task that needs the file."""
     shared = {family.file: family.members[-1] for family in families if family.members}
     return shared | {file: task.name for task in tasks for file in sorted(task.files)}

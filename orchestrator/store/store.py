@@ -14,8 +14,9 @@ from typing import Self
 from orchestrator.schemas import Action, HistoryRecord
 from orchestrator.store.files import DamageError, Files, files_at, prefetch
 from orchestrator.store.locations import Location, PathOrUrl
-from orchestrator.store.log import Log, Timeline, last_entry
-from orchestrator.store.records import DEFAULT_NAMESPACE, Change, Family, Manifest, Snapshot, Task
+from orchestrator.store.log import Log, has_log
+from orchestrator.store.records import DEFAULT_NAMESPACE, Change, Family, Manifest, Task, owners_of
+from orchestrator.store.versions import Snapshot, Timeline, Version
 from workloads.base import Json
 from workloads.errors import ExpertGateError
 from workloads.settings import GateSettings
@@ -33,10 +34,12 @@ class Store:
     A change is atomic: files are written first, and its log entry last.
     """
 
-    def __init__(self, location: Location, namespace: str = DEFAULT_NAMESPACE) -> None:
+    def __init__(
+        self, location: Location, namespace: str = DEFAULT_NAMESPACE, use_snapshots: bool = True
+    ) -> None:
         self.files = files_at(location)
         self.root: PathOrUrl = self.files.root
-        self.log = Log(self.files)
+        self.log = Log(self.files, use_snapshots)
         self.manifest = self.log.manifest
         self.namespace = namespace
         self._recent: dict[str, Snapshot] = {}
@@ -56,7 +59,7 @@ class Store:
     @staticmethod
     def exists(location: Location) -> bool:
         """Whether there is a store at this location."""
-        return last_entry(files_at(location)) is not None
+        return has_log(files_at(location))
 
     @classmethod
     def check_vacant(cls, location: Location) -> None:
@@ -112,7 +115,7 @@ class Store:
             content = self.files.read(file_key(name))
         except FileNotFoundError:
             with suppress(DamageError):
-                self.snapshot()
+                self.log.catch_up()
             if name in self.log.deleted:
                 raise ExpertGateError(
                     "`gc` has deleted a file of the version in use. Use a later version.",
@@ -127,36 +130,41 @@ class Store:
         """`get` each file in order, several at once."""
         return prefetch(self.get, names)
 
-    def snapshot(self, at: int | None = None) -> Snapshot:
-        """Return the ensemble at a version, by default the latest. Thread-safe."""
-        if at is None or not 0 <= at < len(self.timeline.versions):
+    def version(self, at: int | None = None) -> Version:
+        """Identify a version, by default the latest, reading the log as far as need be."""
+        if not self.timeline.has(at):
             self.log.catch_up(self.namespace, at)
-        latest = self.timeline.versions[-1]
-        if at is not None and not 0 <= at <= latest.number:
+        latest = self.timeline.latest
+        if at is not None and not self.timeline.has(at):
             raise ExpertGateError(
                 f"{latest.owner} has no version {at}. Give one from 0 to {latest.number}.",
                 "version_not_found",
             )
+        return latest if at is None else self.timeline.version(at)
+
+    def snapshot(self, at: int | None = None) -> Snapshot:
+        """Return the ensemble at a version, by default the latest. Thread-safe."""
+        number = self.version(at).number
         with self._lock:
-            snapshot = self._replay(latest.number if at is None else at)
+            snapshot = self.timeline.replay(number, self._recent.get(self.namespace))
             self._recent[self.namespace] = snapshot
         return snapshot
 
     def history(self) -> list[Change]:
         """Return the change that made each version, from version 1."""
-        self.snapshot()
-        return list(self.timeline.changes)
+        self.log.catch_up()
+        return self.timeline.changes
 
     def describe_change(self, number: int) -> HistoryRecord:
         """Return the record of the change that made a version."""
         timeline = self.timeline
-        return timeline.changes[number - 1].describe(number, lost=number in timeline.lost)
+        return timeline.entries[number - 1].change.describe(number, lost=number in timeline.lost)
 
     def check_not_collected(self, number: int) -> None:
         """Raise unless this version exists and still has its files."""
         with suppress(DamageError):  # a later entry need not be intact for this version to be
-            self.snapshot()
-        self.snapshot(number)
+            self.log.catch_up()
+        self.version(number)
         if number in self.timeline.lost:
             raise ExpertGateError(
                 f"Version {number} was lost to `gc`. {command('history')} shows which are left.",
@@ -221,7 +229,9 @@ class Store:
     def _check_intact(self, number: int, latest: Snapshot) -> None:
         """Read an old version's files, so that an intact one is not given up for a damaged one."""
         self.check_not_collected(number)
-        for file in self.snapshot(number).owners.keys() - latest.owners.keys():
+        old = self.snapshot(number)
+        families = set(old.families.values()) - set(latest.families.values())
+        for file in owners_of(old.changed_since(latest), families):
             self.get(file)
 
     def _addition(
@@ -250,7 +260,7 @@ class Store:
         while True:
             self.log.catch_up()
             head = self.log.head
-            if self.timeline.versions[-1] != seen.version:
+            if self.timeline.latest != seen.version:
                 return None
             if change.owners.keys() & self.log.deleted:
                 raise ExpertGateError(
@@ -261,27 +271,6 @@ class Store:
             if self.log.append(head, change):
                 log.info("Committed version %d: %s", seen.version.number + 1, change.action)
                 return self.snapshot(seen.version.number + 1)
-
-    def _replay(self, wanted: int) -> Snapshot:
-        """Apply the log from the last snapshot if this version descends from it, or else from the
-        start.
-        """
-        timeline, number, changes = self.timeline, wanted, []
-        recent = self._recent.get(self.namespace) or Snapshot(timeline.versions[0], {})
-        while number not in (0, recent.version.number):
-            changes.append(change := timeline.changes[number - 1])
-            number = number - 1 if change.base is None else change.base
-        if number and not changes:
-            return recent
-        tasks = dict(recent.tasks) if number else {}
-        families = dict(recent.families) if number else {}
-        for change in reversed(changes):
-            for name in change.remove:
-                tasks.pop(name, None)
-            tasks.update((task.name, task) for task in change.add)
-            families.update((family.number, family) for family in change.families)
-        families = {number: family for number, family in families.items() if family.members}
-        return Snapshot(timeline.versions[wanted], tasks, families)
 
 
 def file_key(name: str) -> str:

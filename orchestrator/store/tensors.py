@@ -2,8 +2,9 @@
 
 import safetensors.torch
 
-from orchestrator.store.records import Family, Snapshot, Task
+from orchestrator.store.records import Family, Task
 from orchestrator.store.store import Store
+from orchestrator.store.versions import Snapshot
 from workloads.base import SavedExpert, SavedFamily, Weights, Workload
 from workloads.registry import find_workload
 

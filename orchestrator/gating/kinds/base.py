@@ -64,8 +64,11 @@ class GateLookup(Protocol):
     def file(self, task: str) -> str:
         """Return the name of a task's gate file. Files never change, so it is a safe cache key."""
 
+    def stored(self, file: str) -> Weights:
+        """Read a gate's stored tensors, or raise DamageError."""
+
     def weights(self, file: str) -> Weights:
-        """Load a gate, or raise DamageError."""
+        """Like `stored`, with all that `GateKind.load` derives."""
 
     def neighbours(self, task: str, features: Tensor, count: int) -> dict[str, float]:
         """Find the `count` gates with the least total error on a task's typical features.
@@ -77,9 +80,15 @@ class GateLookup(Protocol):
     def overlap(self, one: str, other: str) -> float:
         """Return the share of the older task's inputs that the newer was estimated to take."""
 
+    def are_relatives(self, one: str, other: str) -> bool:
+        """Whether two tasks are in one family."""
+
 
 class GateKind(ABC):
     """A kind of autoencoder. It holds no gate itself: a gate is a dictionary of tensors."""
+
+    has_means = False
+    """Whether its gates are made of class statistics, which a `MeanIndex` can search."""
 
     def __init__(self, settings: GateSettings) -> None:
         self.settings = settings
@@ -92,11 +101,8 @@ class GateKind(ABC):
         """Add what is derived from a gate's stored tensors, so that it is worked out only once."""
         return gate
 
-    def pack(self, gate: Weights, coarse: bool = False) -> "GateStack":
-        """Prepare one gate for scoring, in tensors that concatenate along their first dimension.
-
-        A `coarse` gate may be an approximation that is only good enough for a shortlist.
-        """
+    def pack(self, gate: Weights) -> "GateStack":
+        """Prepare one gate for scoring, in tensors that concatenate along their first dimension."""
         return GateStack(self, {name: weight[None] for name, weight in gate.items()})
 
     @abstractmethod

@@ -64,7 +64,7 @@ class GaussianGate(GateKind):
         gate["held_out"] = distances.sort().values
         return FittedGate(gate, float(errors[validation_mask(folds)].mean()))
 
-    def pack(self, gate: Weights, coarse: bool = False) -> GateStack:
+    def pack(self, gate: Weights) -> GateStack:
         """Leave out the held-out distances, whose number differs from gate to gate."""
         return super().pack({name: w for name, w in gate.items() if name != "held_out"})
 

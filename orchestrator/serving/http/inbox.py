@@ -14,7 +14,7 @@ from orchestrator.serving.http.dependencies import Authenticated
 from orchestrator.serving.http.uploads import BODY, read_uploads
 from orchestrator.serving.inbox_writer import MAX_INPUTS, Candidate, InboxWriter
 from orchestrator.serving.review import decide, list_inbox
-from orchestrator.serving.service import Service
+from orchestrator.serving.service import Call, Service
 from workloads.base import Json
 from workloads.errors import ExpertGateError
 from workloads.settings import Settings
@@ -32,6 +32,7 @@ def _printable(name: str) -> str:
 
 
 Id = Annotated[str, StringConstraints(pattern=f"^{ID}$")]
+InputId = Annotated[Id, Path(alias="id")]
 Name = Annotated[
     str,
     StringConstraints(strip_whitespace=True, min_length=1, max_length=MAX_NAME_LENGTH),
@@ -125,32 +126,34 @@ def router(service: Service) -> APIRouter:
             arguments = inbox, set(said.inputs), None if said.discard else decision
             return {"changed": await files.run(call.caller, decide, *arguments)}
 
-    async def prepared_input(
-        call: Authenticated,
-        inbox: Annotated[Inbox, Depends(own_inbox)],
-        key: Annotated[Id, Path(alias="id")],
-    ) -> Any:
-        async with service.admitted(call):
-            if not (content := await files.run(call.caller, inbox.read, key, Part.CONTENT)):
-                raise HTTPException(404, "The inbox has no such input.")
-            return await service.decoder.decode(content, call.caller)
+    async def prepared_input(call: Call, inbox: Inbox, key: str) -> Any:
+        if not (content := await files.run(call.caller, inbox.read, key, Part.CONTENT)):
+            raise HTTPException(404, "The inbox has no such input.")
+        return await service.decoder.decode(content, call.caller)
 
     @routes.get("/{id}/picture", response_class=Response)
     async def picture(
-        call: Authenticated, prepared: Annotated[Any, Depends(prepared_input)]
+        call: Authenticated, inbox: Annotated[Inbox, Depends(own_inbox)], key: InputId
     ) -> Response:
         """A PNG thumbnail of one input. A file that a caller uploaded is never sent on."""
-        if not (drawn := await files.run(call.caller, call.predictor.workload.picture, prepared)):
+        async with service.admitted(call):
+            prepared = await prepared_input(call, inbox, key)
+            drawn = await files.run(call.caller, call.predictor.workload.picture, prepared)
+        if not drawn:
             raise HTTPException(404, "This input has no picture.")
         return Response(drawn, 200, PRIVATE, "image/png")
 
     @routes.get("/{id}/text")
     async def text(
-        call: Authenticated, prepared: Annotated[Any, Depends(prepared_input)], response: Response
+        call: Authenticated,
+        inbox: Annotated[Inbox, Depends(own_inbox)],
+        key: InputId,
+        response: Response,
     ) -> Json:
         """One input's `text`, as far as it is read, and whether it is `truncated`."""
         response.headers.update(PRIVATE)
-        return call.predictor.workload.describe(prepared)
+        async with service.admitted(call):
+            return call.predictor.workload.describe(await prepared_input(call, inbox, key))
 
     return routes
 

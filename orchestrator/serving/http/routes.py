@@ -4,13 +4,21 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import JSONResponse
+from pydantic import ConfigDict
 
 from orchestrator.schemas import PredictionRecord, TaskRecord
 from orchestrator.serving.http.dependencies import Authenticated
 from orchestrator.serving.http.uploads import BODY, FORM, JSON, PredictQuery, read_uploads
 from orchestrator.serving.service import ParsedRequest, Service
+from orchestrator.store.versions import TaskListing
 
 VERSION_HEADER = "Ensemble-Version"
+
+
+class TasksQuery(TaskListing):
+    """The query of /tasks."""
+
+    model_config = ConfigDict(extra="ignore")
 
 
 def router(service: Service) -> APIRouter:
@@ -45,11 +53,11 @@ def router(service: Service) -> APIRouter:
         )
 
     @routes.get("/tasks", response_model=list[TaskRecord])
-    def tasks(call: Authenticated) -> JSONResponse:
+    def tasks(call: Authenticated, asked: Annotated[TasksQuery, Query()]) -> JSONResponse:
         """The tasks being served, in the order in which they were learned."""
         snapshot = call.predictor.snapshot
-        described = list(map(snapshot.describe, snapshot.tasks))
-        return JSONResponse(described, headers={VERSION_HEADER: str(snapshot.version.number)})
+        headers = {VERSION_HEADER: str(snapshot.version.number)}
+        return JSONResponse(snapshot.listing(asked), headers=headers)
 
     @routes.get("/workload")
     def workload(call: Authenticated) -> dict[str, bool]:

@@ -26,8 +26,8 @@ async function refresh() {
     problem = health.problem ?? "";
     if (health.version !== shownVersion && $("login").hidden) {
       await showNamespaces();
-      $(viewId).hidden = false;
       await view.show(health, await call("workload"));
+      $(viewId).hidden = false;
       shownVersion = health.version;
     }
   } catch (error) {

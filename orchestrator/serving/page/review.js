@@ -113,13 +113,23 @@ function labelForm(members, task, name, action) {
     return input;
   };
   const [taskField, classField] = [field("Task", "task-names", task), field("Class", "class-names", name)];
-  classField.onfocus = () => listNames("class-names", classesOf(taskField.value.trim()));
+  classField.onfocus = async () => {
+    const name = taskField.value.trim();
+    await lookUp(name);
+    listNames("class-names", classesOf(name));
+  };
   const form = make("form", { className: "row" }, taskField, classField, make("button", {}, action));
   form.onsubmit = (event) => {
     event.preventDefault();
     label(members(), taskField.value, classField.value);
   };
   return form;
+}
+
+/** Only the first tasks are listed at the start. */
+async function lookUp(name) {
+  if (!name || tasks.length < MAX_OPTIONS || tasks.some((task) => task.name === name)) return;
+  tasks.push(...(await call("tasks", { query: { search: name, limit: MAX_OPTIONS } }).catch(() => [])));
 }
 
 const classesOf = (name) => [
@@ -294,6 +304,6 @@ export async function show(health, workload) {
   loaded = true;
   const own = $("namespace").value;
   $("command").textContent = `expertgate learn --inbox PLACE${own === "default" ? "" : ` --namespace ${own}`}`;
-  tasks = await call("tasks");
+  tasks = await call("tasks", { query: { limit: MAX_OPTIONS } });
   await load();
 }

@@ -2,12 +2,16 @@
 
 import { $, call, make, note, percent, showBlob } from "./common.js";
 
-const MAX_TASKS = 200;
+const PAGE = 100;
+const TYPING_MS = 200;
 const MAX_ANSWERS = 200;
 const UPLOADS = 4;
 const TOP_LABELS = 3;
 
 let tasks = [];
+let hasClasses = false;
+let listings = 0;
+let typing;
 let hasInbox = false;
 let workload = {};
 
@@ -82,7 +86,7 @@ function addCard(file) {
 }
 
 function ask(files) {
-  const query = { task: $("picker").value, top_k: tasks[0]?.classes && TOP_LABELS };
+  const query = { task: $("picker").value, top_k: hasClasses && TOP_LABELS };
   const waiting = [...files].reverse().map((file) => [file, addCard(file)]);
   const work = async () => {
     while (waiting.length) {
@@ -106,28 +110,35 @@ function ask(files) {
 
 // Tasks
 
-function showTasks() {
-  const wanted = $("filter").value.trim().toLowerCase();
-  const matches = (name) => name.toLowerCase().includes(wanted);
-  const found = tasks.filter((task) => [task.name, ...(task.classes ?? [])].some(matches));
-  const entries = found.slice(0, MAX_TASKS).map((task) => {
-    const facts = [task.classes && `${task.classes.length} classes`, task.parent && `from ${task.parent}`];
-    const classes = (task.classes ?? []).map((name) => make("span", {}, name));
-    return make(
-      "details", {},
-      make("summary", {}, make("b", {}, task.name), note(facts.filter(Boolean).join(", "), "span")),
-      make("div", { className: "classes" }, ...classes),
-      note(task.reason),
-    );
-  });
-  showPicker(found.slice(0, MAX_TASKS));
-  if (found.length > MAX_TASKS) entries.push(note(`And ${found.length - MAX_TASKS} more.`));
-  $("tasks").replaceChildren(...(found.length ? entries : [note(tasks.length ? "None matches." : "None yet.")]));
+function taskEntry(task) {
+  const facts = [task.classes && `${task.classes.length} classes`, task.parent && `from ${task.parent}`];
+  const classes = (task.classes ?? []).map((name) => make("span", {}, name));
+  return make(
+    "details", {},
+    make("summary", {}, make("b", {}, task.name), note(facts.filter(Boolean).join(", "), "span")),
+    make("div", { className: "classes" }, ...classes),
+    note(task.reason),
+  );
 }
 
-function showPicker(listed) {
+async function showTasks(offset = 0) {
+  const search = $("filter").value.trim();
+  const listing = ++listings;
+  const found = await call("tasks", { query: { search, offset, limit: PAGE + 1 } });
+  if (listing !== listings) return; // a later search has begun
+  tasks = [...tasks.slice(0, offset), ...found.slice(0, PAGE)];
+  hasClasses ||= Boolean(tasks[0]?.classes);
+  const more = make("button", { onclick: () => updateTasks(tasks.length) }, "Show more");
+  const entries = [...tasks.map(taskEntry), ...(found.length > PAGE ? [more] : [])];
+  $("tasks").replaceChildren(...(tasks.length ? entries : [note(search ? "None matches." : "None yet.")]));
+  showPicker();
+}
+
+const updateTasks = (offset) => showTasks(offset).catch((error) => $("tasks").replaceChildren(note(error.message)));
+
+function showPicker() {
   const picked = $("picker").value;
-  const names = new Set([...tasks.filter((task) => task.name === picked), ...listed].map((task) => task.name));
+  const names = new Set([picked, ...tasks.map((task) => task.name)].filter(Boolean));
   const options = [...names].map((name) => new Option(name, name, false, name === picked));
   $("picker").replaceChildren(new Option("Any task", ""), ...options);
 }
@@ -135,13 +146,16 @@ function showPicker(listed) {
 export async function show(health, traits) {
   hasInbox = health.inbox;
   workload = traits;
-  tasks = await call("tasks");
-  showTasks();
-  $("filter").oninput = showTasks;
-  $("files").onchange = ({ target }) => {
-    ask(target.files);
-    target.value = "";
+  await showTasks();
+  $("filter").oninput = () => {
+    clearTimeout(typing);
+    typing = setTimeout(updateTasks, TYPING_MS);
   };
+  $("files").onchange = () => {
+    ask($("files").files);
+    $("files").value = "";
+  };
+  $("files").onchange(); // for those that were chosen while the page was loading
   $("typing").hidden = !workload.text;
   $("typing").onsubmit = (event) => {
     event.preventDefault();

@@ -11,13 +11,14 @@ import orchestrator
 import workloads
 from orchestrator import Ensemble
 from orchestrator.gating.actors import NAMESPACE, GatePool
-from orchestrator.gating.index import GateIndex, Shard
+from orchestrator.gating.index import FullScan, Shard
 from orchestrator.gating.router import Router
 from orchestrator.gating.routes import Scope
 from orchestrator.runtime.cluster import connected
-from orchestrator.store.records import Version
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
+from orchestrator.store.versions import Version
+from tests.orchestrator.gating.many import inputs, many_gates
 from tests.support import agree, eventually, json_lines, learn_here, run, shapes
 
 pytestmark = pytest.mark.ray
@@ -57,6 +58,17 @@ def test_each_gate_is_in_exactly_one_actor(store):
     assert (len(held), sum(ray.get(held))) == (2, 3)
     expected = Router(store.root).total_errors(version, features)
     assert pool.total_errors(version, features) == pytest.approx(expected, rel=1e-4)
+
+
+def test_two_actors_share_an_index_of_many_gates(tmp_path, cluster):
+    store = many_gates(tmp_path)
+    features, version = inputs(store), store.version()
+    with connected(cluster):
+        ours, right = (
+            [route.contenders for route in gates.route(features, [Scope(version)] * len(features))]
+            for gates in (GatePool(store.root, 2), Router(store.root))
+        )
+    assert ours == right
 
 
 def test_actors_answer_for_exactly_the_version_named(store):
@@ -104,17 +116,17 @@ def test_two_stores_on_one_cluster_have_actors_of_their_own(store, learned_copy)
 def test_a_servers_call_does_not_queue_behind_a_learn(store, tmp_path):
     def stall(actor):
         """Makes the actor's next scoring of a whole task wait, as thousands of gates would."""
-        total_errors = GateIndex.total_errors
+        total_errors = FullScan.total_errors
 
         def slow(*arguments):
-            GateIndex.total_errors = total_errors
+            FullScan.total_errors = total_errors
             (tmp_path / "started").touch()
             for _ in range(600):
                 if not (tmp_path / "go").exists():
                     time.sleep(0.1)
             return total_errors(*arguments)
 
-        GateIndex.total_errors = slow
+        FullScan.total_errors = slow
 
     learning, serving = GatePool(store.root, 1), GatePool(store.root, 1, serving=True)
     ray.get([actor.__ray_call__.remote(stall) for actor in learning.actors.values()])

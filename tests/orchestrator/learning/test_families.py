@@ -7,9 +7,10 @@ import torch
 
 from orchestrator import Ensemble, ExpertGateError
 from orchestrator.learning.families import MAX_MEMBERS, find_relatives
-from orchestrator.store.records import Family, Snapshot
+from orchestrator.store.records import Family
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_family, load_workload
+from orchestrator.store.versions import Snapshot
 from tests.support import agree, contents, extend_here, file_of, glyphs, learn_here, stripes
 from workloads.class_statistics import ClassStatistics
 from workloads.classification.backbone import ImageBackbone

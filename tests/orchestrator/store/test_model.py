@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from orchestrator import ExpertGateError
+from orchestrator.store import log, log_snapshots
 from orchestrator.store.check import check
 from orchestrator.store.store import Store
 from tests.orchestrator.store.operations import age, create, gc, held, put_task
@@ -102,6 +103,12 @@ class Operations(RuleBasedStateMachine):
         for number in self.left():
             assert list(held(store, number).items()) == list(self.versions[number].items())
         assert check(store)["faults"] == []
+
+
+@pytest.fixture(autouse=True)
+def frequent_snapshots(monkeypatch):
+    for module in (log, log_snapshots):
+        monkeypatch.setattr(module, "SIZES", (3, 6, 12))
 
 
 TestOperations = Operations.TestCase

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from orchestrator.gating.kinds.base import (
@@ -53,14 +54,13 @@ from orchestrator.schemas import Shift
 from workloads.base import VALIDATION_ONLY, GateData, Weights, validation_mask
 from workloads.class_statistics import ClassStatistics
 from workloads.discriminant import Discriminant
-from workloads.hardware import best_dtype
 from workloads.settings import GateSettings
-
-COARSE_RANK = 16
 
 
 class LinearGate(GateKind):
     """For wide features with a mean square of about 1, such as a backbone's."""
+
+    has_means = True
 
     def __init__(self, settings: GateSettings) -> None:
         super().__init__(settings)
@@ -107,46 +107,45 @@ class LinearGate(GateKind):
             derived["held_out_scores"] = held_out_scores(gate, self.settings.known_quantile)
         return gate | derived | projections.state_dict(prefix="projections.")
 
-    def pack(self, gate: Weights, coarse: bool = False) -> GateStack:
-        """Precompute the terms of `errors`. A coarse gate keeps only its main directions.
+    def pack(self, gate: Weights) -> GateStack:
+        """Precompute the terms of `errors`.
 
         With M = I - EᵀE, the error at a = class mean + augmentation shift is xᵀMx - 2 xᵀMa + aᵀMa.
         M a is linear in a, so it is needed for each mean and each shift, not for each pair.
         """
-        dtype = best_dtype(torch.device("cpu")) if coarse else torch.float32
-        encoder = encoder_of(gate, self.settings.shrinkage)
-        encoder = encoder[-COARSE_RANK:].to(dtype) if coarse else encoder.half()
+        encoder = encoder_of(gate, self.settings.shrinkage).half()
         # The task's centre goes with the shifts, so that the means are small enough to round.
         rounded, centre = {"encoder": encoder.float()}, gate["means"].mean(0)
         means, shifts = gate["means"] - centre, gate["shifts"] + centre
         projected_means, projected_shifts = (apply_metric(rounded, x) for x in (means, shifts))
         squares = (means * projected_means).sum(1, True) + (shifts * projected_shifts).sum(1)
         tensors = {
-            "encoders": encoder[None].clone(),  # [gates, rank, width]
+            "encoders": encoder[None],  # [gates, rank, width]
             "scales": gate["scale"][None].clone(),  # [gates]
             "classes": torch.tensor([len(means)]),  # [gates]
             "projected_shifts": projected_shifts[None],  # [gates, shifts, width]
-            "projected_means": projected_means.to(dtype),  # [classes of all gates, width]
+            "projected_means": projected_means,  # [classes of all gates, width]
             "offsets": squares + 2 * means @ projected_shifts.T,  # [classes of all gates, shifts]
         }
         return GateStack(self, tensors)
 
     def errors(self, packed: Weights, features: Tensor) -> Tensor:
         """Score all the gates in three matrix products."""
-        x = features.to(packed["scales"]).T
-        rounded = x.to(packed["projected_means"].dtype)
-        encoders, gate_of_class = packed["encoders"], torch.repeat_interleave(packed["classes"])
-        codes = encoders.flatten(0, 1).to(rounded.dtype) @ rounded
-        codes = codes.unflatten(0, encoders.shape[:2])
-        quadratic = x.square().sum(0) - codes.float().square().sum(1)  # [gates, batch]
-        by_shift = (
-            packed["offsets"][..., None] - (2 * (packed["projected_shifts"] @ x))[gate_of_class]
-        )
-        by_class = by_shift.amin(1).sub_(packed["projected_means"] @ rounded, alpha=2)
-        nearest = torch.full_like(quadratic, torch.inf).scatter_reduce_(
-            0, gate_of_class[:, None].expand_as(by_class), by_class, "amin"
-        )
-        return torch.clamp((quadratic + nearest).T * packed["scales"], min=EPSILON).cpu()
+        x, encoders = features.to(packed["scales"]), packed["encoders"]
+        codes = F.linear(x, encoders.flatten(0, 1).float()).unflatten(1, encoders.shape[:2])
+        quadratic = x.square().sum(1, keepdim=True) - codes.square().sum(2)  # [batch, gates]
+        shifts, offsets = packed["projected_shifts"], packed["offsets"]
+        by_shift = F.linear(x, shifts.flatten(0, 1)).unflatten(1, shifts.shape[:2])
+        by_mean = F.linear(x, packed["projected_means"])
+        if len(encoders) == 1:
+            nearest = offsets.sub(by_shift + by_mean[..., None], alpha=2).amin((1, 2))[:, None]
+        else:
+            owners = torch.repeat_interleave(packed["classes"])
+            by_class = offsets.sub(by_shift[:, owners] + by_mean[..., None], alpha=2).amin(2)
+            nearest = torch.full_like(quadratic, torch.inf).scatter_reduce_(
+                1, owners.expand_as(by_class), by_class, "amin"
+            )
+        return torch.clamp((quadratic + nearest) * packed["scales"], min=EPSILON).cpu()
 
     def novelty(self, gate: Weights, features: Tensor) -> Novelty:
         """Compare each input's novelty score with those of the task's held-out data."""
@@ -164,8 +163,7 @@ class LinearGate(GateKind):
         """Rerank the tasks whose gates are nearly as good as the best."""
         temperature, margin = self.settings.temperature, 1 + self.settings.rerank_margin
         close = [[each for each in own if each.error <= margin * own[0].error] for own in scores]
-        reliabilities = self._reranker.reliabilities(features, scores, close, gates)
-        is_old = cache(lambda task: is_format_1(gates.weights(gates.file(task))))
+        is_old = cache(lambda task: is_format_1(gates.stored(gates.file(task))))
         contested = {
             row: own
             for row, own in enumerate(close)
@@ -183,9 +181,12 @@ class LinearGate(GateKind):
                 old = self._format_1_reranker
                 odds = redistribute(odds, softmax(old.rerank(features[row], close[row], gates)))
                 weight = old.confidence_weight
-            return Route(odds, tasks, reliabilities[row], weight)
+            return Route(odds, tasks, confidence_weight=weight)
 
-        return list(map(route_of, range(len(scores))))
+        routes = list(map(route_of, range(len(scores))))
+        contenders = [route.contenders for route in routes]
+        found = self._reranker.reliabilities(features, scores, close, contenders, gates)
+        return [route._replace(reliabilities=own) for route, own in zip(routes, found, strict=True)]
 
     def estimate_overlap(
         self, old: Mapping[str, OldGate], new: Weights, data: GateData

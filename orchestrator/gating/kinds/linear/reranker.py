@@ -17,6 +17,7 @@ import torch
 from cachetools import LRUCache, cachedmethod
 from torch import Tensor, nn
 
+from orchestrator.gating.kinds.linear.format1 import is_format_1
 from orchestrator.gating.kinds.linear.statistics import (
     apply_metric,
     distances_to_means,
@@ -75,12 +76,17 @@ def _class_reliabilities(winner: Weights, rival: Weights) -> list[float]:
     return (2 - 2 * noise / gaps).clamp(MIN_RELIABILITY, 1).tolist()
 
 
+def _statistics(file: str, gates: GateLookup) -> Weights:
+    """Return a gate's class statistics, without the cost of deriving the rest."""
+    return gates.weights(file) if is_format_1(gate := gates.stored(file)) else gate
+
+
 class Reranker:
     """Scores close tasks. Its caches are keyed by gate files, so they outlast commits."""
 
     def __init__(self, settings: GateSettings) -> None:
         self._settings, self._lock = settings, threading.Condition()
-        self._discriminants: LRUCache[Any, Discriminant] = LRUCache(32)
+        self._discriminants: LRUCache[Any, Discriminant] = LRUCache(128)
         self._prototypes: LRUCache[Any, Tensor] = LRUCache(1024)
         self._reliabilities: LRUCache[Any, list[float]] = LRUCache(1 << 14)
         self._distances: LRUCache[Any, nn.Linear] = LRUCache(1024)
@@ -120,6 +126,7 @@ class Reranker:
         features: Tensor,
         scores: Sequence[Sequence[Score]],
         close: Sequence[Sequence[Score]],
+        contenders: Sequence[Sequence[str]],
         gates: GateLookup,
     ) -> list[dict[str, dict[str, float]]]:
         """Say for each row how much of a [winner]'s lead over a [rival] is signal, from 0 to 1.
@@ -127,11 +134,16 @@ class Reranker:
         Let s be the squared distance between the input's nearest class mean and the rival's
         nearest, over what sampling alone would give. If both tasks hold that class, s is about 1
         and the lead is only noise. The result is 2 (1 - 1/s), so from s = 2 all of it is signal.
+        The winner will be a contender, or a relative that its family prefers.
         """
         rivals_of: dict[str, dict[int, list[str]]] = defaultdict(dict)
         for row, own in enumerate(close):
             others = [task for _, task in scores[row][len(own) :]]
             for _, winner in own:
+                if not (
+                    winner in contenders[row] or gates.are_relatives(contenders[row][0], winner)
+                ):
+                    continue
                 rivals = [task for _, task in own if task != winner]
                 if rivals := rivals + [task for task in others if gates.overlap(winner, task)]:
                     rivals_of[winner][row] = rivals
@@ -157,7 +169,7 @@ class Reranker:
         intact = []
         for file in pool:
             with suppress(DamageError):  # a neighbour only refines the covariance
-                intact.append(gates.weights(file))
+                intact.append(_statistics(file, gates))
         return pooled_discriminant(intact, self._settings)
 
     @cachedmethod(
@@ -166,7 +178,9 @@ class Reranker:
         condition=lambda self: self._lock,
     )
     def _prototypes_of(self, file: str, pool: tuple[str, ...], gates: GateLookup) -> Tensor:
-        return self._discriminant(pool, gates).prototypes(ClassStatistics.load(gates.weights(file)))
+        return self._discriminant(pool, gates).prototypes(
+            ClassStatistics.load(_statistics(file, gates))
+        )
 
     @cachedmethod(
         lambda self: self._reliabilities,
@@ -174,7 +188,7 @@ class Reranker:
         condition=lambda self: self._lock,
     )
     def _reliabilities_of(self, winner: str, rival: str, gates: GateLookup) -> list[float]:
-        return _class_reliabilities(gates.weights(winner), gates.weights(rival))
+        return _class_reliabilities(gates.weights(winner), _statistics(rival, gates))
 
     @cachedmethod(
         lambda self: self._distances,
