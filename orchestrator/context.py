@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from orchestrator.gating.router import Router
     from orchestrator.inference.experts import ExpertCache
     from orchestrator.inference.predictor import Predictor
+    from orchestrator.runtime.launcher import PrivateRay
     from orchestrator.runtime.workers import Workers
 
 
@@ -49,6 +51,7 @@ class Context:
         self.gate_actors, self.progress = gate_actors, progress
         self._address = address or os.environ.get("RAY_ADDRESS") or None
         self._may_use_gpu = True
+        self._starting: Callable[[], PrivateRay] | None = None
         self._pools: dict[bool, GatePool] = {}
         """The gate actors of the blocks that are running, by whether they may use GPUs."""
 
@@ -72,6 +75,12 @@ class Context:
     def is_on_a_cluster(self) -> bool:
         """Whether the user has named a Ray cluster to join."""
         return self._address not in (None, "local")
+
+    @property
+    def is_on_ray(self) -> bool:
+        """Whether the user has asked for a cluster or for actors, or is connected already."""
+        is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        return bool(self._address or self.gate_actors or is_connected)
 
     @cached_property
     def store(self) -> Store:
@@ -187,8 +196,19 @@ class Context:
         """Connect to Ray for a block."""
         from orchestrator.runtime.cluster import connected
 
-        with connected(self._address, self.progress):
+        with connected(self._address, self.progress, self._starting):
             yield
+
+    @contextmanager
+    def starting_ray(self) -> Iterator[None]:
+        """Start a private Ray in the background, for any connection that a block then makes."""
+        from orchestrator.runtime.launcher import starting_private_ray
+
+        with starting_private_ray() as self._starting:
+            try:
+                yield
+            finally:
+                self._starting = None
 
     def _wants_gpu(self, gpu: bool | None) -> bool | None:
         """By default, a workload that has no use for a GPU is given none."""

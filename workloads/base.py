@@ -539,6 +539,10 @@ class Workload(Protocol):
     def choices(self, parent: SavedExpert | None) -> SearchSpace:
         """Say what `learn --tune` may vary, given this parent."""
 
+    def solve(self, folder: Path, plan: Plan) -> Trained | None:
+        """Return what `train` would, if that takes no gradient descent. It then needs no job."""
+        return None
+
     def train(self, folder: Path, plan: Plan, trainer: Trainer) -> Trained:
         """Train an expert on what `cache` wrote."""
 

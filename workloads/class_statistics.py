@@ -14,7 +14,7 @@ from torch import Tensor
 from workloads.base import DROPPED, ClassMapping, Weights
 from workloads.rows import Rows
 
-MAX_EXACT_ROWS = 1280
+MAX_EXACT_ROWS = 768
 """More rows than this are sketched before they are pooled, which a first answer may wait for."""
 OVERSAMPLING = 64
 
@@ -155,8 +155,12 @@ class ClassStatistics:
 
 def _factorise(rows: Tensor, weights: Tensor, rank: int) -> Tensor:
     """Return the principal rows of Σ w rrᵀ over the rows r, working in the space that they span."""
-    basis, coordinates = torch.linalg.qr(rows.T)
-    factor = _principal_rows((coordinates * weights) @ coordinates.T, rank) @ basis.T
+    if weights.min() >= 0 and len(rows) <= rows.shape[1]:  # the Gram matrix then has them too
+        scaled = rows * weights.sqrt()[:, None]
+        factor = torch.linalg.eigh((scaled @ scaled.T).double())[1].T[-rank:].float() @ scaled
+    else:
+        basis, coordinates = torch.linalg.qr(rows.T)
+        factor = _principal_rows((coordinates * weights) @ coordinates.T, rank) @ basis.T
     return F.pad(factor, (0, 0, min(rank, rows.shape[1]) - len(factor), 0))
 
 

@@ -13,6 +13,7 @@ from benchmarks.gpu.timings import Size, Timings
 from benchmarks.speed.bench import classification
 from benchmarks.tables import Row, Tables
 from orchestrator import Ensemble
+from orchestrator.gating.index import FullScan
 from orchestrator.gating.router import Router
 from orchestrator.progress import Progress, begin
 from orchestrator.store.store import Store
@@ -20,7 +21,7 @@ from workloads.classification.demo import write_demo
 from workloads.hardware import allowing_gpu, best_device, best_dtype
 
 ROOT = Path(__file__).parents[2]
-FULL = Size(224, tasks=3, gates=(100, 1000, 10_000, 100_000), training_images=6000, seconds=2)
+FULL = Size(224, tasks=3, gates=(10_000, 100_000, 1_000_000), training_images=6000, seconds=2)
 SMALL = Size(56, tasks=2, gates=(100,), training_images=64, seconds=0.1)
 TEST_SECONDS = 240
 MIN_SAME_ANSWERS = 0.98
@@ -78,8 +79,9 @@ def _agreement(root: Path, stream: Stream) -> list[Row]:
     features, errors = workload.encode(list(map(workload.prepare, images))).features, []
     for allowed in (True, False):
         with allowing_gpu(allowed):
-            pages = Router(root).index(version).pages
-        errors.append(torch.cat([page.errors(features) for page in pages], 1))
+            index = Router(root).index(version)
+        assert isinstance(index, FullScan)
+        errors.append(index.errors(features))
     difference = float((errors[0] / errors[1] - 1).abs().max())
     return [
         {"check": "Answers as on the CPU", "result": same, "passed": same >= MIN_SAME_ANSWERS},

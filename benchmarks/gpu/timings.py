@@ -1,7 +1,6 @@
 """Times gates, mixed adapters, decoding and training, each beside the bare backbone."""
 
 import io
-import math
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -18,24 +17,26 @@ from benchmarks.accuracy.streams import cached
 from benchmarks.speed.bench import bare_pass, classification, rate
 from benchmarks.tables import Row
 from orchestrator import Ensemble
-from orchestrator.gating.index import PAGE, GateIndex
+from orchestrator.gating.index import FullScan
 from orchestrator.gating.kinds import gate_kind
 from orchestrator.gating.kinds.base import GateStack
+from orchestrator.gating.mean_index import BLOCK, DIMENSIONS, Block, MeanIndex, Means, Projection
 from orchestrator.learning.trainer import TrainingLoop
 from orchestrator.progress import Progress, begin, silent
+from orchestrator.store.index_files import MAX_FULL_SCAN, PAGE
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
 from workloads.classification.demo import SHAPES, draw_shape
 from workloads.classifier.adapters import Segment, new_adapter
 from workloads.classifier.adapting import expert_schedule, expert_tuning
 from workloads.classifier.depths import default_depth
-from workloads.hardware import free_gpu_memory
 
 BATCH = 64
+CLASSES = 13
 PHOTOS = {"640 x 480": (640, 480), "12-megapixel": (4000, 3000)}
 
-Rates = Iterator[tuple[str, float | None]]
-"""Each piece of work, with its images a second, or None if it does not fit the device."""
+Rates = Iterator[tuple[str, float]]
+"""Each piece of work, with its images a second."""
 
 
 class Size(NamedTuple):
@@ -55,13 +56,13 @@ class Timings:
         self._random = random.Random(0)
 
     def rows(self) -> list[Row]:
-        rates: dict[str, float | None] = {}
+        rates: dict[str, float] = {}
         for part in (self._bare, self._gates, self._adapters, self._decoding, self._training):
             begin(self._progress, f"timing: {part.__name__.strip('_')}")
             rates.update(part())
-        bare = max(each for work, each in rates.items() if each and work.startswith("The bare"))
+        bare = max(each for work, each in rates.items() if work.startswith("The bare"))
         return [
-            {"work": work, "images a second": each, "over the bare backbone": each and each / bare}
+            {"work": work, "images a second": each, "over the bare backbone": each / bare}
             for work, each in rates.items()
         ]
 
@@ -71,27 +72,23 @@ class Timings:
             yield f"The bare backbone, in batches of {batch}", self._rate(batch, run)
 
     def _gates(self) -> Rates:
-        """Copies of one real gate, each with its own memory. Coarse ones only make shortlists."""
+        """A full scan of copies of one real gate, then indexes of random class means."""
         store, device = self._store, self._backbone.device
+        kind = gate_kind(store.manifest.gates)
         gate = load_weights(store, list(store.snapshot().tasks.values())[-1].gate)
         features = gate["means"][:1].expand(BATCH, -1).float().contiguous()
-        for form, coarse in [("in full", False), ("coarse", True)]:
-            packed = partial(gate_kind(store.manifest.gates).pack, gate, coarse)
-            page = GateStack.concatenate([packed() for _ in range(PAGE)], device)
-            page_bytes = sum(tensor.nbytes for tensor in page.tensors.values())
-            for count in self._size.gates:
-                pages, speed = math.ceil(count / PAGE), None
-                if pages * page_bytes < 0.8 * (free_gpu_memory(device) or math.inf):
-                    speed = self._scan_rate(page, pages, features)
-                yield f"{count:,} gates, {form} ({pages * page_bytes / 1e9:.2f} GB)", speed
+        stack = GateStack.concatenate([kind.pack(gate) for _ in range(MAX_FULL_SCAN)], device)
+        scan = FullScan(list(map(str, range(MAX_FULL_SCAN))), [stack])
+        yield f"{MAX_FULL_SCAN} gates in full", self._rate(BATCH, partial(scan.top_k, features))
 
-    def _scan_rate(self, page: GateStack, pages: int, features: torch.Tensor) -> float:
-        copies = [
-            GateStack(page.kind, {name: tensor.clone() for name, tensor in page.tensors.items()})
-            for _ in range(pages)
-        ]
-        index = GateIndex(list(map(str, range(pages * PAGE))), copies)
-        return self._rate(len(features), partial(index.top_k, features))
+        projection = Projection(features[0], torch.randn(features.shape[1], DIMENSIONS))
+        for count in self._size.gates:
+            classes = torch.full((count,), CLASSES).split(PAGE * BLOCK)
+            pages = (Means(torch.randn(int(own.sum()), DIMENSIONS), own) for own in classes)
+            blocks = [Block([page], device) for page in pages]
+            index = MeanIndex(list(map(str, range(count))), blocks, projection)
+            work = f"A shortlist of {count:,} gates of {CLASSES} classes"
+            yield work, self._rate(BATCH, partial(index.top_k, features))
 
     def _adapters(self) -> Rates:
         backbone, depth = self._backbone, default_depth(len(self._backbone))

@@ -94,7 +94,7 @@ class GateActor:
         version: Version,
         include: str | None,
     ) -> dict[str, float]:
-        """Sum the errors of the nearest gates, in this actor's shard and its peers', over the rows."""
+        """Sum the nearest gates' errors over the rows, from this actor's shard and its peers'."""
         search = _ScatterGather(self, peers, shard)
         return self._router.total_errors(version, torch.tensor(features), include, search)
 

@@ -81,7 +81,7 @@ def _principal(rows: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(eq=False)
-class _Means:
+class Means:
     """The projected class means of some gates."""
 
     vectors: Tensor
@@ -93,7 +93,7 @@ class _Means:
 class Block:
     """The means of several pages, which are searched together."""
 
-    def __init__(self, pages: Sequence[_Means], device: torch.device) -> None:
+    def __init__(self, pages: Sequence[Means], device: torch.device) -> None:
         self._pages, dtype = pages, best_dtype(device)
         self._vectors = torch.cat([page.vectors.to(device, dtype) for page in pages])
         views = self._vectors.split([len(page.vectors) for page in pages])
@@ -104,7 +104,7 @@ class Block:
         self._gates, self._owners = len(classes), torch.repeat_interleave(classes).to(device)
 
     def distances(self, projected: Tensor) -> Tensor:
-        """Return the [gates, batch] squared distances to the nearest means, less the inputs' own."""
+        """Return [gates, batch] squared distances to the nearest means, less the inputs' own."""
         each = torch.addmm(self._squares, self._vectors, projected.to(self._vectors).T, alpha=-2)
         return each.new_full((self._gates, len(projected)), torch.inf).scatter_reduce_(
             0, self._owners[:, None].expand_as(each), each, "amin"
@@ -153,7 +153,7 @@ class MeanIndexBuilder:
         self._store, self._kind, self._device = store, kind, device
         self._lock = threading.Lock()
         self._projections: dict[str, tuple[Projection, bytes]] = {}
-        self._pages: WeakValueDictionary[str, _Means] = WeakValueDictionary()
+        self._pages: WeakValueDictionary[str, Means] = WeakValueDictionary()
         self._blocks: WeakValueDictionary[tuple[str, ...], Block] = WeakValueDictionary()
 
     def build(self, snapshot: Snapshot, shard: Shard) -> MeanIndex:
@@ -183,7 +183,7 @@ class MeanIndexBuilder:
         if block := self._blocks.get(keys := tuple(page.key for page in pages)):
             return block
 
-        def means_of(page: Page) -> _Means:
+        def means_of(page: Page) -> Means:
             def project() -> bytes:
                 gates = map(safetensors.torch.load, self._store.get_all(page.gates.values()))
                 means = [gate["means"].clone() for gate in gates]
@@ -197,7 +197,7 @@ class MeanIndexBuilder:
                 content = (
                     read_or_make(files, page.key, project, checksum) if page.last else project()
                 )
-                means = self._pages[page.key] = _Means(**safetensors.torch.load(content))
+                means = self._pages[page.key] = Means(**safetensors.torch.load(content))
             return means
 
         block = self._blocks[keys] = Block(list(prefetch(means_of, pages)), self._device)

@@ -16,6 +16,7 @@ from orchestrator.store.versions import Snapshot
 from workloads.base import Encoding, Expert, Json, Sample
 from workloads.batching import batched
 from workloads.errors import ExpertGateError
+from workloads.loading import decode_all
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +103,8 @@ class Predictor:
         self, samples: Iterable[Sample], options: PredictOptions
     ) -> Iterator[tuple[str, Any, Prediction | ExpertGateError]]:
         """Yield each sample's name, its prepared input and its result."""
-        prepared = ((sample.name, self._prepare(sample)) for sample in samples)
+        decoded = decode_all(self.workload.prepare, samples)
+        prepared = ((sample.name, item) for sample, item in decoded)
         for batch in batched(prepared, self.workload.window):
             inputs = [item for _, item in batch if not isinstance(item, ExpertGateError)]
             log.info("Predicting %d inputs, of which %d can be read", len(batch), len(inputs))
@@ -110,12 +112,6 @@ class Predictor:
             for name, item in batch:
                 yield name, item, item if isinstance(item, ExpertGateError) else next(predictions)
             del predictions  # they hold the batch's activations
-
-    def _prepare(self, sample: Sample) -> Any:
-        try:
-            return self.workload.prepare(sample.load())
-        except ExpertGateError as error:
-            return error
 
 
 def error_record(error: ExpertGateError) -> PredictionRecord:

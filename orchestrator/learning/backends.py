@@ -6,8 +6,8 @@ Ray and torch take seconds to import, so each backend imports them when it start
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -20,6 +20,8 @@ from workloads.batching import in_process
 
 if TYPE_CHECKING:
     from orchestrator.gating.routes import Gates
+    from orchestrator.learning.ray_train import RayTrain
+    from orchestrator.runtime.workers import Workers
 
 Train = Callable[[Path, Sequence[Plan], Progress], AbstractContextManager[tuple[Plan, Trained]]]
 """Trains an expert on a cache folder by the best of the plans, and provides both for a block.
@@ -43,23 +45,52 @@ StartBackend = Callable[[Context, LearnOptions], AbstractContextManager[Backend]
 
 @contextmanager
 def ray_backend(context: Context, options: LearnOptions) -> Iterator[Backend]:
-    """Use the gate actors, Ray Data and Ray Train."""
-    with (
-        context.workers(options.workers, options.gpu) as workers,
-        context.gate_pool(workers.gpu_share > 0) as gates,
-    ):
-        from orchestrator.learning.ray_train import RayTrain
-        from orchestrator.store.tensors import load_workload
+    """Use Ray Train for gradient descent and, on a cluster, the gate actors and Ray Data too.
 
-        root, mapper = context.store.root, in_process(context.workload)
-        # Starting Ray Data takes seconds, so it is used only if it brings more than we have here.
-        if workers.number > 1 or (workers.uses_gpu and not context.has_gpu):
-            from orchestrator.runtime.ray_data import map_batches
+    A private Ray is not waited for until an expert needs it.
+    """
+    with ExitStack() as stack:
+        gates: Gates = context.local_gates
+        mapper = in_process(context.workload)
+        is_private = not context.is_on_ray
 
-            mapper = partial(
-                map_batches, workers, context.progress, lambda: load_workload(Store(root))
-            )
-        yield Backend(gates, mapper, RayTrain(root, workers))
+        @cache
+        def workers() -> Workers:
+            return stack.enter_context(context.workers(options.workers, options.gpu))
+
+        @cache
+        def ray_train() -> RayTrain:
+            from orchestrator.learning.ray_train import RayTrain
+
+            keeps_job = is_private and options.tune == 1  # nothing else then needs its resources
+            return stack.enter_context(closing(RayTrain(context.store.root, workers(), keeps_job)))
+
+        def train(
+            folder: Path, plans: Sequence[Plan], progress: Progress
+        ) -> AbstractContextManager[tuple[Plan, Trained]]:
+            if len(plans) == 1 and (solved := context.workload.solve(folder, plans[0])):
+                return nullcontext((plans[0], solved))
+            return ray_train()(folder, plans, progress)
+
+        if not is_private:
+            gates = stack.enter_context(context.gate_pool(workers().gpu_share > 0))
+            mapper = _mapper(context, workers()) or mapper
+        elif options.depth and options.tune == 1:
+            ray_train().start(context.progress)
+        elif options.depth is None and not options.extend:
+            stack.enter_context(context.starting_ray())
+        yield Backend(gates, mapper, train)
+
+
+def _mapper(context: Context, workers: Workers) -> Mapper | None:
+    """Starting Ray Data takes seconds, so it is used only if it brings more than we have here."""
+    if workers.number == 1 and (context.has_gpu or not workers.uses_gpu):
+        return None
+    from orchestrator.runtime.ray_data import map_batches
+    from orchestrator.store.tensors import load_workload
+
+    root = context.store.root
+    return partial(map_batches, workers, context.progress, lambda: load_workload(Store(root)))
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import logging
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import ray
@@ -11,7 +11,7 @@ import ray
 from orchestrator.progress import Progress, begin, silent
 from orchestrator.runtime import internals
 from orchestrator.runtime.addresses import is_loopback, reachable_host, unreachable
-from orchestrator.runtime.launcher import private_ray
+from orchestrator.runtime.launcher import PrivateRay, starting_private_ray
 from workloads.errors import first_line
 
 log = logging.getLogger(__name__)
@@ -21,9 +21,14 @@ WORKER_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}  # Train's def
 
 
 @contextmanager
-def connected(address: str | None, progress: Progress = silent) -> Iterator[None]:
+def connected(
+    address: str | None,
+    progress: Progress = silent,
+    starting: Callable[[], PrivateRay] | None = None,
+) -> Iterator[None]:
     """Join the cluster at this address; with none, or "local", start a private one.
 
+    `starting` waits for a private one that has been started already.
     A connection that the program has already made is used as it is, and left open.
     """
     if ray.is_initialized():
@@ -32,7 +37,7 @@ def connected(address: str | None, progress: Progress = silent) -> Iterator[None
     begin(progress, "starting Ray" if address in (None, "local") else "joining Ray")
     with ExitStack() as stack:
         if address is None or address == "local":
-            address = stack.enter_context(private_ray()).address
+            address = (starting or stack.enter_context(starting_private_ray()))().address
         if address != "auto" and is_loopback(reachable_host(address)):
             stack.enter_context(internals.on_loopback())
         stack.enter_context(silenced_logs())

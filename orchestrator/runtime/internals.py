@@ -9,8 +9,9 @@ import json
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import ray
@@ -220,21 +221,53 @@ def local_cpus() -> int:
 # Ray Train and Ray Serve
 
 
-def torch_trainer(*arguments: Any, **options: Any) -> Any:
-    """Make a TorchTrainer that forms no process group and needs no dashboard."""
-    from ray.train.backend import BackendConfig
-    from ray.train.torch import TorchTrainer
+class TrainRun:
+    """A TorchTrainer's run that does not block, forms no process group and needs no dashboard."""
 
-    class Trainer(TorchTrainer):
-        def _create_default_callbacks(self) -> list[Any]:
-            """Drop Train's cleaner if it has no dashboard: it would only delay each job by 12 s."""
-            callbacks: list[Any] = super()._create_default_callbacks()  # type: ignore[misc]
-            cleaner = "PlacementGroupCleanerCallback"
-            return [c for c in callbacks if dashboard_url() or type(c).__name__ != cleaner]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        """Start it, with the arguments of TorchTrainer."""
+        from ray.train.backend import BackendConfig
+        from ray.train.torch import TorchTrainer
+        from ray.train.v2._internal.constants import get_env_vars_to_propagate
+        from ray.train.v2._internal.execution.controller import TrainController
 
-    trainer: Any = Trainer(*arguments, **options)
-    trainer.backend_config = BackendConfig()  # which also spares the controller importing torch
-    return trainer
+        class Trainer(TorchTrainer):
+            def _create_default_callbacks(self) -> list[Any]:
+                """Without a dashboard, Train's cleaner would only delay each job by 12 s."""
+                callbacks: list[Any] = super()._create_default_callbacks()  # type: ignore[misc]
+                cleaner = "PlacementGroupCleanerCallback"
+                return [c for c in callbacks if dashboard_url() or type(c).__name__ != cleaner]
+
+            def _initialize_and_run_controller(self, **settings: Any) -> Any:
+                """Train's own waits for the end, and takes over Ctrl-C."""
+                return SimpleNamespace(error=None, settings=settings)
+
+        trainer: Any = Trainer(*arguments, **options)
+        trainer.backend_config = BackendConfig()  # which also spares the controller importing torch
+        self._settings = trainer.fit().settings  # they own the objects that the workers will fetch
+        controller: Any = ray.remote(TrainController)
+        self._controller = controller.options(
+            num_cpus=0,
+            label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+            runtime_env={"env_vars": get_env_vars_to_propagate()},
+        ).remote(**self._settings)
+        self.ended = self._controller.run.remote()
+        """An object that is ready once the run is over."""
+
+    def error(self) -> Exception:
+        """Return the reason why the run is over."""
+        try:
+            ray.get(self.ended)
+            error: Exception = ray.get(self._controller.get_result.remote()).error
+        except ray.exceptions.RayError as lost:
+            return lost
+        return error
+
+    def stop(self, seconds: float) -> None:
+        """End the workers, and wait up to this long for their resources to be freed."""
+        with suppress(ray.exceptions.RayError):  # the controller exits in this call
+            ray.get(self._controller.abort.remote(), timeout=seconds)
+        ray.kill(self._controller)
 
 
 def could_not_start_workers(error: Exception) -> bool:

@@ -5,9 +5,10 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from workloads.errors import ExpertGateError
@@ -40,13 +41,21 @@ class PrivateRay:
 
 
 @contextmanager
-def private_ray(
-    jobs: bool = False, cpus: int | None = None, autoscaler: dict[str, Any] | None = None
-) -> Iterator[PrivateRay]:
-    """Start a cluster of one node, with the Jobs API or an autoscaler's config if that is wanted.
+def private_ray(**options: Any) -> Iterator[PrivateRay]:
+    """Run a cluster of one node for a block. It takes the options of `starting_private_ray`."""
+    with starting_private_ray(**options) as started:
+        yield started()
 
-    It runs in a process and a session of its own, so that its settings do not leak into the
-    caller's environment and Ctrl-C reaches only the caller.
+
+@contextmanager
+def starting_private_ray(
+    jobs: bool = False, cpus: int | None = None, autoscaler: dict[str, Any] | None = None
+) -> Iterator[Callable[[], PrivateRay]]:
+    """Start a cluster, and provide a function that waits until it is up.
+
+    It has the Jobs API or an autoscaler's config if that is wanted. It runs in a process and a
+    session of its own, so that its settings do not leak into the caller's environment and Ctrl-C
+    reaches only the caller.
     """
     options = json.dumps({"jobs": jobs, "cpus": cpus, "autoscaler": autoscaler})
     with (
@@ -61,8 +70,10 @@ def private_ray(
             start_new_session=True,
         ) as head,
     ):
-        assert head.stdout
-        try:
+
+        @cache
+        def started() -> PrivateRay:
+            assert head.stdout
             if not (addresses := head.stdout.readline().split()):
                 log.seek(0)
                 last = (log.read().strip() or "no reason given").splitlines()[-1]
@@ -71,7 +82,10 @@ def private_ray(
                     f"in /tmp, or join a cluster with {option('address')}.",
                     "cluster_error",
                 )
-            yield PrivateRay(head, *addresses)
+            return PrivateRay(head, *addresses)
+
+        try:
+            yield started
         finally:
             head.terminate()
             head.wait()

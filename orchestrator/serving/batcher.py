@@ -16,6 +16,7 @@ from orchestrator.serving.http.limits import AT_ONCE
 from workloads.base import Data, Workload
 from workloads.batching import BATCH_SIZE
 from workloads.errors import ExpertGateError
+from workloads.parallel import torch_pool
 
 SMALL_BYTES = 16 << 20
 MEDIUM_BYTES = 128 << 20
@@ -69,13 +70,14 @@ class Batcher:
     One batch serves every namespace and version. If more are waiting than fit, callers take turns.
     """
 
-    def __init__(self, engine: Engine, concurrency: int = 1) -> None:
-        """`concurrency` is the number of batches that run at once."""
+    def __init__(self, engine: Engine, concurrency: int = 1, cores: int = 1) -> None:
+        """`concurrency` batches run at once, and share the cores. One that is alone has them all."""
         self._engine, self._concurrency = engine, concurrency
         # Uncapped, one large batch holds most callers while the other thread runs tiny ones.
         self._max_batch = BATCH_SIZE // concurrency
         self._queue: FairQueue[_Request] = FairQueue()
-        self._model_threads = ThreadPoolExecutor(concurrency, "model")
+        self._sharing = torch_pool(concurrency, max(1, cores // concurrency), "model")
+        self._alone, self._running = torch_pool(1, cores, "lone-model"), 0
         # For batches that wait for an expert to load. Threads start only as they are needed.
         self._waiting_threads = ThreadPoolExecutor(AT_ONCE["inputs"], "waiting-batch")
 
@@ -104,9 +106,13 @@ class Batcher:
                 continue
             inputs = [request.prepared for request in batch]
             rounds = self._engine.predict(inputs, [request.query for request in batch])
+            is_alone = not self._running and len(batch) == 1
+            self._running += 1
             # Later rounds wait for experts to load, so they must not hold up the next batch.
-            if await run(self._model_threads, _deliver, batch, islice(rounds, 1)) < len(batch):
+            threads = self._alone if is_alone else self._sharing
+            if await run(threads, _deliver, batch, islice(rounds, 1)) < len(batch):
                 self._waiting_threads.submit(_deliver, batch, rounds)
+            self._running -= 1
             del rounds  # it holds the batch's activations
 
 

@@ -82,7 +82,7 @@ class Replica:
         watcher = VersionWatcher(gates, experts, held, _call_metrics_actor("versions"))
         watcher.refresh()
         decoder = Decoder(workload, metrics, cores)
-        batcher = Batcher(Engine(gates, experts), concurrency)
+        batcher = Batcher(Engine(gates, experts), concurrency, cores)
         inbox = None
         if settings.inbox:
             place = Inbox.open(settings.inbox, settings.namespace)

@@ -15,7 +15,6 @@ from timm.layers import Attention
 from torch import Tensor, nn
 
 from workloads.base import Encoding, SavedExpert, Weights
-from workloads.batching import batched
 from workloads.classification import pretrained
 from workloads.classification.augmentations import GATE_TRANSFORMS, random_crops
 from workloads.classification.blocks import matches_model, single_block, split_blocks
@@ -28,18 +27,18 @@ from workloads.classification.features import (
     normalised,
     standardise,
 )
-from workloads.classification.frozen import freeze
+from workloads.classification.frozen import freeze, skip_unread_tokens
 from workloads.classifier.adapters import (
     Adapter,
     Segment,
     applying,
     approximate,
-    make_adaptable,
     new_adapter,
 )
 from workloads.classifier.backbone import Backbone, Trainable
 from workloads.classifier.depths import depth_of
 from workloads.errors import ExpertGateError, first_line
+from workloads.parallel import map_passes
 from workloads.reading.images import Source, to_image, to_pixels
 from workloads.settings import GateSettings, Settings
 from workloads.spelling import option
@@ -180,6 +179,8 @@ class ImageBackbone(Backbone):
                 if isinstance(layer, Attention):
                     vars(layer)["fused_attn"] = False
         self.blocks = freeze(copy.deepcopy(self._original), self.device, self.dtype)
+        if not (portable or settings.registers_only):
+            skip_unread_tokens(self.blocks[-1], settings.prefix_tokens)
         self._mean = 255 * torch.tensor(settings.mean, device=self.device).view(3, 1, 1)
         self._std = 255 * torch.tensor(settings.std, device=self.device).view(3, 1, 1)
 
@@ -207,9 +208,9 @@ class ImageBackbone(Backbone):
         return {name: factor.contiguous() for name, factor in nearest.items()}
 
     def trainable(self, depth: int) -> Trainable:
-        """Copy the last `depth` blocks for training."""
-        blocks = make_adaptable(self.top(depth).to(self.device, self.dtype))
-        adapter = new_adapter(blocks, self.run(self.example(), depth)[-1])
+        """Make an adapter of the last `depth` blocks, and the function that it changes."""
+        adapter = new_adapter(self.top(depth), self.run(self.example(), depth)[-1].float().cpu())
+        blocks = list(self.blocks)[len(self) - depth :]
         return Trainable(lambda lower: self.gate_features(run_blocks(lower, blocks)), adapter)
 
     def prepare(self, loaded: Source) -> Tensor:
@@ -253,12 +254,14 @@ class ImageBackbone(Backbone):
 
     def encode(self, pixels: Sequence[Tensor]) -> Encoding:
         """Run all the blocks. The state holds each image's activations after every one."""
-        features, state = [], []
-        for batch in batched(pixels):
-            activations = self.lower(torch.stack(batch), 0)
-            features.append(self.gate_features(activations))
-            state += list(zip(*activations, strict=True))
-        return Encoding(torch.cat(features).cpu(), state)
+
+        def run(rows: list[int]) -> Encoding:
+            activations = self.lower(torch.stack([pixels[row] for row in rows]), 0)
+            return Encoding(self.gate_features(activations), zip(*activations, strict=True))
+
+        parts = map_passes(run, list(self.passes(pixels)), self.device)
+        features = torch.cat([part.features for part in parts]).cpu()
+        return Encoding(features, [own for part in parts for own in part.state])
 
     def resume(self, encoding: Encoding, rows: Sequence[int], depth: int) -> list[Tensor]:
         """Gather the activations below the last `depth` blocks, with no further pass."""

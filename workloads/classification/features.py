@@ -21,7 +21,7 @@ def average_pool(activation: Tensor, prefix_tokens: int) -> Tensor:
 
 def centre_pool(activation: Tensor, prefix_tokens: int) -> Tensor:
     """Average over the central half of each side, where an image's subject tends to be."""
-    return _centre(activation, prefix_tokens).mean((1, 2), dtype=torch.float32)
+    return centre(activation, prefix_tokens).mean((1, 2), dtype=torch.float32)
 
 
 def centre_contrasts(activation: Tensor, prefix_tokens: int) -> list[Tensor]:
@@ -30,7 +30,7 @@ def centre_contrasts(activation: Tensor, prefix_tokens: int) -> list[Tensor]:
     These keep what an average loses, and what a character or a sign consists of: what is where.
     Each is at most 1 long.
     """
-    grid, contrasts = _centre(activation, prefix_tokens), []
+    grid, contrasts = centre(activation, prefix_tokens), []
     half = (grid.shape[1] + 1) // 2
     for view in (grid, grid.transpose(1, 2)):
         first, second = (
@@ -57,7 +57,8 @@ def concatenate(parts: list[Tensor]) -> Tensor:
     return joined * math.sqrt(joined.shape[1] / len(parts))
 
 
-def _centre(activation: Tensor, prefix_tokens: int) -> Tensor:
+def centre(activation: Tensor, prefix_tokens: int) -> Tensor:
+    """View the central half of each side, as [batch, side, side, channels]."""
     grid = _grid(activation, prefix_tokens)
     side = grid.shape[1]
     middle = slice(side // 4, side - side // 4)

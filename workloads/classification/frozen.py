@@ -5,18 +5,36 @@ from timm.layers import Attention, LayerScale, Mlp
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
+from workloads.classification.features import centre
 from workloads.classifier.adapters import make_adaptable
 from workloads.classifier.packed import PackedLinear, can_pack
 
 
 def freeze(blocks: nn.Sequential, device: torch.device, dtype: torch.dtype) -> nn.Sequential:
-    """Convert blocks for inference, in place. They can no longer be trained, copied or saved."""
+    """Convert blocks for inference, in place. They can no longer be copied or saved."""
     blocks.requires_grad_(False)
     if can_pack(device, dtype):
         for name, block in blocks.named_modules():
             if type(block) is Block:
                 _pack(block, name)
     return make_adaptable(blocks.to(device, dtype))
+
+
+def skip_unread_tokens(top: nn.Module, prefix_tokens: int) -> None:
+    """Have a ViT's last MLP run only on the tokens that are pooled: the prefix and the centre."""
+    block = next((layer for layer in top.modules() if type(layer) is Block), None)
+    if block is None or not prefix_tokens:
+        return
+    mlp = block.mlp.forward
+
+    def forward(x: Tensor) -> Tensor:
+        tokens = torch.arange(x.shape[1], device=x.device)
+        read = torch.cat(
+            [tokens[:prefix_tokens], centre(tokens[None, :, None], prefix_tokens).flatten()]
+        )
+        return torch.zeros_like(x).index_copy(1, read, mlp(x[:, read]))
+
+    block.mlp.forward = forward  # type: ignore[method-assign, assignment]
 
 
 def _pack(block: Block, prefix: str) -> None:

@@ -81,6 +81,10 @@ class Classification(ClassifierWorkload):
         """Write three small tasks of shapes and digits."""
         return write_demo(folder)
 
+    def solve(self, folder: Path, plan: Plan) -> Trained | None:
+        """Under the paper preset, every expert is trained."""
+        return None if self._is_paper else super().solve(folder, plan)
+
     def train(self, folder: Path, plan: Plan, trainer: Trainer) -> Trained:
         """Train an adapter or, under the paper preset, a whole copy of the network."""
         if not self._is_paper:

@@ -74,8 +74,10 @@ def add_updates(
 
     `gain` is an [outputs] scale that has been folded into the layer.
     """
+    if not is_adapted(name):
+        return
     segments, start = _segments.get(), 0
-    if conv is None:
+    if conv is None and y.ndim > 2:
         x, y = x.reshape(-1, x.shape[-1]), y.view(-1, y.shape[-1])
     per_row = len(x) // sum(rows for _, rows in segments)  # a row has many tokens or windows
     for adapter, rows in segments:
@@ -147,8 +149,7 @@ def _is_adaptable(layer: nn.Module) -> TypeGuard[nn.Linear | nn.Conv2d]:
 
 
 def _after_layer(name: str, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-    if is_adapted(name):
-        add_updates(name, inputs[0], output, layer if isinstance(layer, nn.Conv2d) else None)
+    add_updates(name, inputs[0], output, layer if isinstance(layer, nn.Conv2d) else None)
 
 
 @torch.no_grad()

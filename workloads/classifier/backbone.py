@@ -1,5 +1,6 @@
 """What the classifier needs of a frozen, pretrained network, whatever kind of input it takes."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -8,15 +9,19 @@ import torch
 from torch import Tensor
 
 from workloads.base import Encoding, SavedExpert
-from workloads.batching import BATCH_SIZE, batched
+from workloads.batching import BATCH_SIZE
 from workloads.classifier.adapters import Adapter, Segment, load_adapter
 from workloads.hardware import best_device, best_dtype
+from workloads.parallel import cores_for, map_passes
 from workloads.rows import Rows
 from workloads.settings import GateSettings
 
+GPU_FACTOR = 8
+"""How many times larger a forward pass is on a GPU."""
+
 
 class Trainable(NamedTuple):
-    """A copy of a backbone's last blocks, through which an adapter can be trained."""
+    """A backbone's last blocks, through which an adapter can be trained."""
 
     features: Callable[[list[Tensor]], Tensor]
     """Maps the result of `Backbone.lower` to features. It heeds `adapters.applying`."""
@@ -32,7 +37,7 @@ class Backbone(ABC):
 
     noun: ClassVar[str]
     """The word for an input, in messages."""
-    batch_size: ClassVar[int] = BATCH_SIZE
+    batch_size: ClassVar[int] = 4 * BATCH_SIZE
     """The number of inputs to give `features` at once."""
     expert_epochs: ClassVar[int] = 10
     """The epochs that a task's own adapter is trained for."""
@@ -89,11 +94,14 @@ class Backbone(ABC):
 
     @abstractmethod
     def trainable(self, depth: int) -> Trainable:
-        """Copy the last `depth` blocks for training."""
+        """Make an adapter of the last `depth` blocks, and the function that it changes."""
 
     def passes(self, inputs: Sequence[Tensor] | Tensor) -> Iterable[list[int]]:
         """Split some inputs into forward passes. Each is a list of their indices, in order."""
-        return batched(range(len(inputs)))
+        cores = cores_for(len(inputs), self.device)
+        size = BATCH_SIZE * (GPU_FACTOR if self.device.type == "cuda" else 1)
+        count = cores * math.ceil(len(inputs) / (cores * size))
+        return (each.tolist() for each in torch.arange(len(inputs)).tensor_split(count))
 
     def lengths(self, inputs: Rows, rows: Tensor) -> Tensor | None:
         """Return the length of some cached inputs, if a batch costs as much as its longest."""
@@ -114,7 +122,7 @@ class Backbone(ABC):
             segments = [Segment(adapter or {}, len(rows))]
             return self.adapted_features(self.lower(inputs[rows], len(self)), segments)
 
-        return _in_order(list(self.passes(inputs)), run)
+        return self._in_order(list(self.passes(inputs)), run)
 
     def resumed_features(
         self, encoding: Encoding, rows: Sequence[int], adapters: Sequence[Adapter], depth: int
@@ -125,9 +133,8 @@ class Backbone(ABC):
             lower = self.resume(encoding, [rows[index] for index in indices], depth)
             return self.adapted_features(lower, Segment.runs(adapters[i] for i in indices))
 
-        return _in_order(list(self.passes([encoding.state[row][0] for row in rows])), run)
+        return self._in_order(list(self.passes([encoding.state[row][0] for row in rows])), run)
 
-
-def _in_order(passes: list[list[int]], run: Callable[[list[int]], Tensor]) -> Tensor:
-    order = torch.tensor([index for indices in passes for index in indices])
-    return torch.cat(list(map(run, passes)))[order.argsort()]
+    def _in_order(self, passes: list[list[int]], run: Callable[[list[int]], Tensor]) -> Tensor:
+        order = torch.tensor([index for indices in passes for index in indices])
+        return torch.cat(map_passes(run, passes, self.device))[order.argsort()]

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,6 +42,8 @@ log = logging.getLogger(__name__)
 
 MIN_TUNING_SAMPLES = 32
 """An adapter is tuned only on this many training samples or more, of at least two classes."""
+MAX_SOLVED_SAMPLES = 1024
+"""More than this go through an adapter in a job, whose workers may have GPUs."""
 
 
 @dataclass(frozen=True)
@@ -100,16 +102,26 @@ class Extending:
         """The new samples' share of all that the task has learned."""
         self._losses: dict[str, float] = {}
 
-    def run(self) -> Trained:
-        """Return the extended expert, with an explanation of what happened to its adapter."""
+    def is_closed_form(self) -> bool:
+        """Whether `run` will tune no adapter, nor pass many samples through one."""
+        if depth_of(self._old) and len(self._cache.labels) > MAX_SOLVED_SAMPLES:
+            return False
+        return self._reason_not_to_tune(self._untuned[-1]) is not None
+
+    @cached_property
+    def _untuned(self) -> tuple[_Space, ValidationResult | None, _Blend | None]:
+        """The old adapter's space, and how the frozen head and the blend do on the new samples."""
         cache, space, old = self._cache, self._frozen, self._old
         if adapter := load_adapter(old.weights):
             features = cache.adapted_features(self._backbone, adapter)
             statistics = ClassStatistics.load(old.weights, STATISTICS)
             space = _Space(adapter, cache.carry_over(statistics, features))
         frozen = self._hold_out(self._frozen, cache.folds)
-        blend, depth = self._blend(frozen, space, cache.folds), depth_of(old)
+        return space, frozen, self._blend(frozen, space, cache.folds)
 
+    def run(self) -> Trained:
+        """Return the extended expert, with an explanation of what happened to its adapter."""
+        cache, depth, (space, frozen, blend) = self._cache, depth_of(self._old), self._untuned
         if not (why := self._reason_not_to_tune(blend)):
             tuned_depth = depth or default_depth(len(self._backbone))
             tuned, folds = self._tune(space, tuned_depth), cache.folds[cache.validation]

@@ -1,6 +1,10 @@
 """A frozen linear layer that is faster on CPUs with bfloat16, and still takes adapters."""
 
+from functools import cached_property
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workloads.classifier.adapters import add_updates, is_adapted
@@ -27,20 +31,50 @@ class PackedLinear(nn.Module):
         super().__init__()
         assert isinstance(linear, nn.Linear)
         scale = torch.ones(linear.out_features) if gain is None else gain
-        weight = (linear.weight * scale[:, None]).bfloat16()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, BATCH_SIZE_HINT)
+        self._weight = _pack((linear.weight * scale[:, None]).bfloat16())
         self._bias = None if linear.bias is None else (linear.bias * scale).bfloat16()
         self._gain = None if gain is None else gain.bfloat16()
         self._gelu = gelu
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the layer, and any adapters that are in use."""
-        if not is_adapted(self.name):
-            return self._linear(x, self._gelu)
-        add_updates(self.name, x, y := self._linear(x, gelu=False), gain=self._gain)
-        return torch.ops.aten.gelu_(y) if self._gelu else y
+        if not (x.requires_grad or is_adapted(self.name)):
+            return _linear(x, self._weight, self._bias, self._gelu)
+        rows = x.flatten(0, -2)
+        y: Tensor = (
+            _WithGradient.apply(rows, self)
+            if x.requires_grad
+            else _linear(rows, self._weight, self._bias)
+        )
+        add_updates(self.name, rows, y, gain=self._gain)
+        if self._gelu:
+            y = F.gelu(y) if y.requires_grad else torch.ops.aten.gelu_(y)
+        return y.unflatten(0, x.shape[:-1])
 
-    def _linear(self, x: Tensor, gelu: bool) -> Tensor:
-        post_op = ("gelu", (), "none") if gelu else ("none", (), "")
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, *post_op)
-        return y
+    @cached_property
+    def _transposed(self) -> Tensor:
+        return _pack(self._weight.to_dense().T.contiguous())
+
+
+class _WithGradient(torch.autograd.Function):
+    """A PackedLinear's product, which passes a gradient on to its input."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, layer: PackedLinear) -> Tensor:
+        context.layer = layer
+        return _linear(x, layer._weight, layer._bias)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _linear(gradients[0], context.layer._transposed), None
+
+
+def _pack(weight: Tensor) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, BATCH_SIZE_HINT)
+    return packed
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
+    post_op = ("gelu", (), "none") if gelu else ("none", (), "")
+    y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, *post_op)
+    return y

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from torch import Tensor
 
@@ -48,10 +49,26 @@ class Training:
     def __init__(self, backbone: Backbone, cache: TaskCache, plan: Plan, trainer: Trainer) -> None:
         self._backbone, self._cache, self._plan = backbone, cache, plan
         self._trainer, self._broadcast = trainer, trainer.broadcast
-        self._frozen = FrozenHead(backbone, cache)
-        self._noise = 1 / self._frozen.result.effective_samples
-        """Validation scores that differ by less than one sample's worth count as equal."""
         self._explanation: list[str] = []
+
+    @cached_property
+    def _frozen(self) -> FrozenHead:
+        return FrozenHead(self._backbone, self._cache)
+
+    @property
+    def _noise(self) -> float:
+        """Validation scores that differ by less than one sample's worth count as equal."""
+        return 1 / self._frozen.result.effective_samples
+
+    @property
+    def _error(self) -> float:
+        return 1 - self._frozen.cross_validated.accuracy
+
+    def is_closed_form(self) -> bool:
+        """Whether `run` will tune no adapter."""
+        if (plan := self._plan).family:
+            return False
+        return plan.depth == 0 or (plan.is_automatic and self._error <= MIN_ERROR)
 
     def run(self) -> Trained:
         """Train the candidates, and return the best with an explanation of the choice."""
@@ -62,8 +79,7 @@ class Training:
                 f"Tuning and validation leave out {left_out} {self._backbone.noun}s "
                 "whose labels look wrong"
             )
-        error = 1 - self._frozen.cross_validated.accuracy
-        errs = self._broadcast(error > MIN_ERROR)
+        errs = self._broadcast((error := self._error) > MIN_ERROR)
         if plan.is_automatic:
             verdict = "enough to try an adapter" if errs else "too little to gain from an adapter"
             self._explanation.append(f"In cross-validation it errs on {error:.1%}, {verdict}")

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar, cast
+from typing import ClassVar, TypeVar, cast
 
 from workloads.base import (
     Advance,
     Data,
     Encoding,
     Expert,
+    FitResult,
     GateData,
     Json,
     Mapper,
@@ -20,6 +21,7 @@ from workloads.base import (
     Survey,
     Trained,
     Trainer,
+    TrainingSpec,
     Workload,
 )
 from workloads.classifier.backbone import Backbone
@@ -34,6 +36,8 @@ from workloads.classifier.survey import survey
 from workloads.classifier.training import Training
 from workloads.errors import ExpertGateError
 from workloads.spelling import command, option
+
+T = TypeVar("T")
 
 KNOWN_QUANTILE = 0.97
 
@@ -67,12 +71,16 @@ class ClassifierWorkload(Workload):
             )
         check_depth(plan, len(self.backbone))
 
+    def solve(self, folder: Path, plan: Plan) -> Trained | None:
+        """Fit a head or add to statistics, unless an adapter is to be tuned."""
+        self.check(plan)
+        training = self._training(folder, plan, ClosedForm())
+        return training.run() if training.is_closed_form() else None
+
     def train(self, folder: Path, plan: Plan, trainer: Trainer) -> Trained:
         """Fit a head, and train an adapter if that is worth having."""
         self.check(plan)
-        if ExtensionCache.exists(folder):
-            return Extending(self.backbone, ExtensionCache(folder), plan, trainer).run()
-        return Training(self.backbone, TaskCache(folder, plan.mislabelled), plan, trainer).run()
+        return self._training(folder, plan, trainer).run()
 
     def choices(self, parent: SavedExpert | None) -> SearchSpace:
         """Return the depths to search, and the least that can inherit from the parent."""
@@ -107,3 +115,22 @@ class ClassifierWorkload(Workload):
             "label_accuracy": outcome.answer["label"] == outcome.truth,
             "answered_accuracy": correct and outcome.known,
         }
+
+    def _training(self, folder: Path, plan: Plan, trainer: Trainer) -> Training | Extending:
+        if ExtensionCache.exists(folder):
+            return Extending(self.backbone, ExtensionCache(folder), plan, trainer)
+        return Training(self.backbone, TaskCache(folder, plan.mislabelled), plan, trainer)
+
+
+class ClosedForm:
+    """The `Trainer` of an expert that takes no gradient descent."""
+
+    workers = 1
+
+    def broadcast(self, value: T) -> T:
+        """There is no other worker."""
+        return value
+
+    def fit(self, spec: TrainingSpec) -> FitResult:
+        """It is never called."""
+        raise AssertionError(f"{spec.title} has no closed form")

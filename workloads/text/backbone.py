@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from workloads.base import Encoding, Weights
 from workloads.classifier.adapters import Segment, applying, make_adaptable, new_adapter
-from workloads.classifier.backbone import Backbone, Trainable
+from workloads.classifier.backbone import GPU_FACTOR, Backbone, Trainable
 from workloads.classifier.packed import PackedLinear, can_pack
 from workloads.classifier.workload import KNOWN_QUANTILE
 from workloads.rows import Rows
@@ -32,7 +32,6 @@ GATES = GateSettings(
 PADDING = -1
 PASS_TOKENS = 1024
 """The tokens in one forward pass on a CPU, with padding. A GPU takes GPU_FACTOR times as many."""
-GPU_FACTOR = 32
 CHARACTERS_PER_TOKEN = 32
 """Far more than any language needs. No more of a text is given to the tokenizer."""
 
@@ -103,7 +102,10 @@ class TextBackbone(Backbone):
         attention = {"attn_implementation": "eager"} if is_packed else {}
         self._original = Encoder(AutoModel.from_config(config, **attention))
         self._original.load_state_dict(tensors)
-        self._encoder = self._copy(is_packed)
+        self._encoder = copy.deepcopy(self._original).to(self.device)
+        if is_packed:
+            _pack(self._encoder)
+        make_adaptable(self._encoder).model.to(self.dtype)
 
     def __len__(self) -> int:
         return 1 + len(self._original.layer_names)
@@ -173,11 +175,11 @@ class TextBackbone(Backbone):
         return features.cpu()
 
     def trainable(self, depth: int) -> Trainable:
-        """Copy the encoder for training, with an adapter of its last `depth` layers."""
-        encoder, layers = self._copy(packed=False), tuple(self._original.layer_names[-depth:])
-        whole = new_adapter(encoder, self.prepare("an example")[None])
+        """Make an adapter of the last `depth` layers, and the function that it changes."""
+        layers = tuple(self._original.layer_names[-depth:])
+        whole = new_adapter(self._original, self.prepare("an example")[None])
         adapter = {name: factor for name, factor in whole.items() if name.startswith(layers)}
-        return Trainable(lambda lower: encoder(*lower), adapter)
+        return Trainable(lambda lower: self._encoder(*lower), adapter)
 
     @torch.no_grad()
     def mean_directions(self, texts: Sequence[str]) -> Tensor:
@@ -189,13 +191,6 @@ class TextBackbone(Backbone):
         for row, text in zip(ids, texts, strict=True):
             row[: len(text.ids)] = text.ids
         return torch.from_numpy(ids)
-
-    def _copy(self, packed: bool) -> Encoder:
-        encoder = copy.deepcopy(self._original).to(self.device)
-        if packed:
-            _pack(encoder)
-        encoder.model.to(self.dtype)
-        return make_adaptable(encoder)
 
 
 def to_tensor(text: str) -> Tensor:

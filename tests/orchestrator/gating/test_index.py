@@ -57,7 +57,8 @@ def test_a_shortlist_gives_what_the_full_scan_does(store, monkeypatch, device):
     version, x, found = store.version(), inputs(store), []
     for limit, kind in [(TASKS - 1, MeanIndex), (TASKS, FullScan)]:
         monkeypatch.setattr(index_files, "MAX_FULL_SCAN", limit)
-        assert isinstance((gates := Router(store.root)).index(version), kind)
+        gates = Router(store.root)
+        assert isinstance(gates.index(version), kind)
         totals = gates.total_errors(version, x[:1], include="299")
         best = [route.contenders for route in routes(store, x, gates)]
         found.append((best, [totals["0"], totals["299"]]))

@@ -73,9 +73,9 @@ def test_after_a_failed_commit_the_same_command_does_not_train_again(
     with monkeypatch.context() as patch:
         patch.setattr("orchestrator.store.disk._create", full)
         with pytest.raises(ExpertGateError, match="cannot be written"):
-            Ensemble.open(blank, address=cluster).learn(data, depth=0)
+            Ensemble.open(blank, address=cluster).learn(data, depth=1)
 
-    Ensemble.open(blank, address=cluster, progress=steps.append).learn(data, depth=0)
+    Ensemble.open(blank, address=cluster, progress=steps.append).learn(data, depth=1)
     assert not any("Ray Train" in step.activity for step in steps)
     assert Ensemble.open(blank).predict(shapes(1), reject=False)[0]["label"] == "triangle"
     assert not [*blank.rglob("*.pt"), *cache_root().rglob("*.pt")]
