@@ -1,7 +1,7 @@
 # Build from the repository's root, and push to a registry of your own:
 #   docker build -f cluster/Dockerfile -t REGISTRY/expert-gate .
 # torch brings its own CUDA libraries, so one image serves nodes with and without GPUs.
-FROM python:3.11-slim
+FROM python:3.14-slim
 
 # The head's autoscaler sets up workers with ssh and rsync. KubeRay's health checks call wget.
 RUN apt-get update \

@@ -5,11 +5,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from workloads.base import Advance
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 LOGGERS = ("orchestrator", "workloads")
@@ -75,7 +74,7 @@ def showing(progress: Progress) -> Iterator[None]:
         clear_bar(progress)
 
 
-def shown(results: Iterator[T], progress: Progress) -> Iterator[T]:
+def shown[T](results: Iterator[T], progress: Progress) -> Iterator[T]:
     """Yield the results of long work, with the default bar off the screen for each."""
     while True:
         with showing(progress):

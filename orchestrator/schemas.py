@@ -3,10 +3,9 @@
 Each is a plain dictionary. A workload may add keys of its own to a prediction, a task or metrics.
 """
 
-from typing import Any, Literal, NotRequired
+from typing import Any, Literal, NotRequired, TypedDict
 
 from pydantic import ConfigDict, with_config
-from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from workloads.errors import ErrorCode
 

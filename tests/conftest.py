@@ -1,3 +1,4 @@
+import os
 import shutil
 import uuid
 
@@ -13,6 +14,12 @@ from tests.support import glyphs, learn_here, program, shapes, stripes, write_fo
 
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """With a process for each core, OpenMP's idle threads must not spin on the others' cores."""
+    if config.getoption("numprocesses", None):
+        os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 
 
 def pytest_addoption(parser):

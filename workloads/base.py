@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 from workloads.errors import ExpertGateError
 from workloads.settings import GateSettings, Transfer
@@ -23,11 +23,10 @@ if TYPE_CHECKING:
     from workloads.class_statistics import ClassStatistics
     from workloads.rows import Rows
 
-T = TypeVar("T")
 
-Json: TypeAlias = dict[str, Any]
-Weights: TypeAlias = "dict[str, Tensor]"
-Advance: TypeAlias = Callable[[int], None]
+type Json = dict[str, Any]
+type Weights = dict[str, Tensor]
+type Advance = Callable[[int], None]
 """A progress callback. Call it with the number of samples done since the last call."""
 
 FOLDS = 5
@@ -111,7 +110,7 @@ class Survey:
     """The name of each distinct training sample. Only a workload with `extensions` needs them."""
 
 
-Mapper: TypeAlias = Callable[
+type Mapper = Callable[
     [Callable[[Any, Sequence[Sample]], Any], Iterable[Sequence[Sample]]], Iterator[Any]
 ]
 """`mapper(work, batches)` yields `work(workload, batch)` in order, perhaps run on other nodes."""
@@ -294,7 +293,7 @@ class Trainer(Protocol):
     workers: int
     """How many there are."""
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         """Return rank 0's value in every worker. Use it on a decision that rounding could sway."""
 
     def fit(self, spec: TrainingSpec) -> FitResult:

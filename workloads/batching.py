@@ -1,21 +1,16 @@
 """Splits a stream into batches, and maps a function over them in this process."""
 
+import itertools
 from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import TypeVar
 
 from workloads.base import Mapper, Workload
-
-T = TypeVar("T")
 
 BATCH_SIZE = 32
 
 
-def batched(items: Iterable[T], size: int = BATCH_SIZE) -> Iterator[list[T]]:
-    """Yield lists of up to `size` items, like `itertools.batched`, which Python 3.11 lacks."""
-    stream = iter(items)
-    while batch := list(islice(stream, size)):
-        yield batch
+def batched[T](items: Iterable[T], size: int = BATCH_SIZE) -> Iterator[list[T]]:
+    """Yield lists of up to `size` items. Unlike a tuple, a list can index a tensor's rows."""
+    return map(list, itertools.batched(items, size))
 
 
 def in_process(workload: Workload) -> Mapper:

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from workloads.base import Sample
 from workloads.errors import ExpertGateError
 from workloads.parallel import map_ahead
 
-T = TypeVar("T")
 
-
-def decode_all(
+def decode_all[T](
     decode: Callable[[Any], T], samples: Iterable[Sample]
 ) -> Iterator[tuple[Sample, T | ExpertGateError]]:
     """Yield each sample with `decode` of what it loads, or with the reason why it has none.

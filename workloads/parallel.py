@@ -7,12 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import cache
-from typing import TypeVar
 
 import torch
-
-K = TypeVar("K")
-T = TypeVar("T")
 
 MIN_ROWS_PER_CORE = 8
 """A smaller forward pass is slower on a core of its own than as part of one on all of them."""
@@ -42,7 +38,7 @@ def cores_for(rows: int, device: torch.device) -> int:
     return cores if device.type == "cpu" and rows >= MIN_ROWS_PER_CORE * cores else 1
 
 
-def map_passes(run: Callable[[K], T], passes: Sequence[K], device: torch.device) -> list[T]:
+def map_passes[K, T](run: Callable[[K], T], passes: Sequence[K], device: torch.device) -> list[T]:
     """Run forward passes, each on a core of its own if there are enough to keep all cores busy.
 
     That is faster than each in turn on all cores, which wait for one another after every operation.
@@ -53,7 +49,7 @@ def map_passes(run: Callable[[K], T], passes: Sequence[K], device: torch.device)
     return list(pool.map(run, passes) if pool else map(run, passes))
 
 
-def map_ahead(
+def map_ahead[K, T](
     work: Callable[[K], T], items: Iterable[K], is_threaded: Callable[[K], bool]
 ) -> Iterator[T]:
     """Yield `work(item)` in order. Those that `is_threaded` selects are done a few at a time."""

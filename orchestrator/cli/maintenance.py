@@ -1,7 +1,7 @@
 """The commands that list, edit, pin, undo, verify and reclaim."""
 
 from collections.abc import Callable
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -22,8 +22,6 @@ from orchestrator.learning.confirmation import Confirm
 from orchestrator.schemas import HistoryRecord
 from workloads.base import Json
 from workloads.errors import ExpertGateError
-
-T = TypeVar("T")
 
 TaskName = Annotated[str, Argument(help="The task's name.")]
 Version = Annotated[int, Argument(min=0, metavar="N", help="A version that `history` lists.")]
@@ -163,7 +161,7 @@ def _confirm(yes: bool) -> Confirm:
     return lambda loss: yes or terminal.confirm(loss)
 
 
-def _show(ensemble: Ensemble, as_json: bool, show: Callable[[T, str], None], result: T) -> None:
+def _show[T](ensemble: Ensemble, as_json: bool, show: Callable[[T, str], None], result: T) -> None:
     if as_json:
         terminal.json(result)
     else:

@@ -14,7 +14,7 @@ from enum import StrEnum
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 from pydantic import ConfigDict, ValidationError
 
@@ -29,8 +29,6 @@ from workloads.errors import ExpertGateError
 from workloads.registry import find_workload
 from workloads.settings import Settings
 from workloads.spelling import option
-
-S = TypeVar("S", bound=Settings)
 
 MARKER = "_inbox"
 """Marks the place as an inbox, and holds the checksum of its store's first log entry."""
@@ -211,7 +209,7 @@ class Inbox:
             raise ExpertGateError("It has left the inbox.")
         return content
 
-    def _parse(self, keys: Iterable[str], part: Part, model: type[S]) -> dict[str, S]:
+    def _parse[S: Settings](self, keys: Iterable[str], part: Part, model: type[S]) -> dict[str, S]:
         parsed = {}
         for key, content in prefetch(lambda key: (key, self.read(key, part)), keys):
             with suppress(ValidationError):  # gone, or emptied by a crash: nothing here is synced

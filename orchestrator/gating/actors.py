@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 import torch
@@ -35,7 +35,6 @@ from orchestrator.store.locations import PathOrUrl
 from orchestrator.store.versions import Version
 from workloads.errors import ExpertGateError
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 NAMESPACE = "expertgate"
@@ -214,7 +213,7 @@ class GatePool:
 
         return self._with_retries(call)
 
-    def _with_retries(self, call: Callable[[Actors], T]) -> T:
+    def _with_retries[T](self, call: Callable[[Actors], T]) -> T:
         """Make a call, replacing any actors that are lost meanwhile."""
         deadline = time.monotonic() + TIMEOUT_SECONDS
         failed_setups = 0

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol, TypeVar, cast
+from typing import Protocol, cast
 
 from torch import Tensor
 
@@ -21,9 +21,6 @@ from orchestrator.store.versions import Snapshot, Version
 from workloads.base import Weights
 from workloads.errors import ExpertGateError
 from workloads.hardware import best_device
-
-K = TypeVar("K")
-T = TypeVar("T")
 
 
 class Search(Protocol):
@@ -214,7 +211,7 @@ def _route(
     return _by_group(tested, test_novelty)
 
 
-def _by_group(
+def _by_group[K, T](
     keys: Sequence[K], work: Callable[[K, list[int]], Iterable[T]]
 ) -> list[T | ExpertGateError]:
     """Work on the rows that share a key together. If that fails, only those rows get the error."""

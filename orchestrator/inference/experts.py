@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
@@ -18,7 +18,6 @@ from orchestrator.store.tensors import load_expert, load_family
 from orchestrator.store.versions import Snapshot
 from workloads.base import Expert, FamilyExpert, Weights, Workload
 
-K = TypeVar("K")
 log = logging.getLogger(__name__)
 
 DEFAULT_BYTES = 2 << 30
@@ -74,7 +73,7 @@ class ExpertCache:
         key = family.file, json.dumps({m: snapshot.tasks[m].classes for m in family.members})
         return self._start(key, load, f"the model of family {family.number}")
 
-    def in_rounds(self, tasks: Mapping[K, Task]) -> Iterator[dict[K, Expert | Exception]]:
+    def in_rounds[K](self, tasks: Mapping[K, Task]) -> Iterator[dict[K, Expert | Exception]]:
         """Yield the tasks' experts: first all that are in memory, then each as its load ends."""
         ready: dict[K, Expert | Exception] = {}
         missing = []

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,8 +18,6 @@ from orchestrator.learning.checkpoints import Checkpoint
 from orchestrator.progress import Progress, begin
 from workloads.base import FitResult, TrainingSpec, Weights
 from workloads.errors import ExpertGateError
-
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +65,7 @@ class TrainingLoop:
         self._saved = {run["title"]: _RunState(**run) for run in saved}
         self._runs: list[_RunState] = []
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         """Return rank 0's value in every worker."""
         values = [value]
         if self.workers > 1:

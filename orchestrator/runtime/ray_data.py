@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 import ray
@@ -20,14 +20,11 @@ from workloads.base import Sample
 from workloads.errors import ExpertGateError, first_line
 from workloads.spelling import command_line_spelling
 
-S = TypeVar("S")
-T = TypeVar("T")
-
 ROUND_BYTES = 1 << 30
 """How much input is sent out at once. Each such round starts new workers."""
 
 
-def map_batches(
+def map_batches[S, T](
     workers: Workers,
     progress: Progress,
     setup: Callable[[], S],

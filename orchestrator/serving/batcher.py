@@ -71,7 +71,7 @@ class Batcher:
     """
 
     def __init__(self, engine: Engine, concurrency: int = 1, cores: int = 1) -> None:
-        """`concurrency` batches run at once, and share the cores. One that is alone has them all."""
+        """`concurrency` batches run at once, and share the cores. A lone input has them all."""
         self._engine, self._concurrency = engine, concurrency
         # Uncapped, one large batch holds most callers while the other thread runs tiny ones.
         self._max_batch = BATCH_SIZE // concurrency

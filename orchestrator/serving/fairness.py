@@ -4,13 +4,11 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, TypeVar
+from typing import Any
 from weakref import WeakValueDictionary
 
-T = TypeVar("T")
 
-
-class FairQueue(Generic[T]):
+class FairQueue[T]:
     """A round-robin queue, for one event loop."""
 
     def __init__(self) -> None:
@@ -43,7 +41,7 @@ class FairPool:
         self._pool, self._depth = ThreadPoolExecutor(threads, name), 2 * threads
         self._slots: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 
-    async def run(self, caller: Hashable, work: Callable[..., T], *arguments: Any) -> T:
+    async def run[T](self, caller: Hashable, work: Callable[..., T], *arguments: Any) -> T:
         """Call a function on one of the threads."""
         async with self._slots.setdefault(caller, asyncio.Semaphore(self._depth)):
             return await asyncio.get_running_loop().run_in_executor(self._pool, work, *arguments)

@@ -3,16 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 from orchestrator.store.bucket import Bucket
 from orchestrator.store.disk import Disk
 from orchestrator.store.locations import Location, resolve
 from workloads.batching import batched
 from workloads.errors import ExpertGateError
-
-K = TypeVar("K")
-T = TypeVar("T")
 
 READERS = 8
 
@@ -37,7 +33,7 @@ def files_at(location: Location) -> Files:
     return Disk(root) if isinstance(root, Path) else Bucket(root)
 
 
-def prefetch(read: Callable[[K], T], keys: Iterable[K]) -> Iterator[T]:
+def prefetch[K, T](read: Callable[[K], T], keys: Iterable[K]) -> Iterator[T]:
     """Yield `read(key)` for each key in order, several at once to hide a bucket's latency."""
     with ThreadPoolExecutor(READERS) as pool:
         for batch in batched(keys, 4 * READERS):

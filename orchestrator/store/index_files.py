@@ -7,13 +7,11 @@ is made again, and a store that cannot be written does without.
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from orchestrator.store.files import Files
 from orchestrator.store.versions import Snapshot
 from workloads.errors import ExpertGateError
-
-T = TypeVar("T")
 
 MAX_FULL_SCAN = 128
 """A namespace of up to this many tasks has no index files, since every gate is scored in full."""
@@ -63,7 +61,7 @@ def keys_of(snapshot: Snapshot) -> set[str]:
     return {projection_key(snapshot), *(page.key for page in pages_of(snapshot))}
 
 
-def chunked(items: Iterable[T], is_last: Callable[[T], bool]) -> Iterator[list[T]]:
+def chunked[T](items: Iterable[T], is_last: Callable[[T], bool]) -> Iterator[list[T]]:
     """Split by content-defined chunking, so that adding or removing an item changes one chunk."""
     chunk = []
     for item in items:

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple, Self, TypeAlias, TypeGuard, TypeVar
+from typing import NamedTuple, Self, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -18,13 +18,11 @@ from torch import Tensor, nn
 
 from workloads.base import Weights
 
-M = TypeVar("M", bound=nn.Module)
-
 RANK = 8
 PREFIX = "adapter."
 """Of an adapter's tensors in a stored file."""
 
-Adapter: TypeAlias = dict[str, Tensor]
+type Adapter = dict[str, Tensor]
 """For each adapted layer, `LAYER.down` [rank, inputs, *kernel] and `LAYER.up` [outputs, rank]."""
 
 
@@ -54,7 +52,7 @@ def applying(segments: Sequence[Segment]) -> Iterator[None]:
         _segments.reset(token)
 
 
-def make_adaptable(blocks: M) -> M:
+def make_adaptable[M: nn.Module](blocks: M) -> M:
     """Make the blocks' layers heed `applying`, in place."""
     for name, layer in blocks.named_modules():
         if _is_adaptable(layer):

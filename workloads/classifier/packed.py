@@ -27,13 +27,19 @@ class PackedLinear(nn.Module):
     name: str
     """Its name in an adapter."""
 
-    def __init__(self, linear: nn.Module, gain: Tensor | None = None, gelu: bool = False):
+    def __init__(
+        self,
+        linear: nn.Module,
+        gain: Tensor | None = None,
+        gelu: bool = False,
+        dtype: torch.dtype = torch.bfloat16,
+    ):
         super().__init__()
         assert isinstance(linear, nn.Linear)
         scale = torch.ones(linear.out_features) if gain is None else gain
-        self._weight = _pack((linear.weight * scale[:, None]).bfloat16())
-        self._bias = None if linear.bias is None else (linear.bias * scale).bfloat16()
-        self._gain = None if gain is None else gain.bfloat16()
+        self._weight = _pack((linear.weight * scale[:, None]).to(dtype))
+        self._bias = None if linear.bias is None else (linear.bias * scale).to(dtype)
+        self._gain = None if gain is None else gain.to(dtype)
         self._gelu = gelu
 
     def forward(self, x: Tensor) -> Tensor:

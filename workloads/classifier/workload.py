@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar, TypeVar, cast
+from typing import ClassVar, cast
 
 from workloads.base import (
     Advance,
@@ -36,8 +36,6 @@ from workloads.classifier.survey import survey
 from workloads.classifier.training import Training
 from workloads.errors import ExpertGateError
 from workloads.spelling import command, option
-
-T = TypeVar("T")
 
 KNOWN_QUANTILE = 0.97
 
@@ -127,7 +125,7 @@ class ClosedForm:
 
     workers = 1
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         """There is no other worker."""
         return value
 

@@ -1,0 +1,39 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from workloads.base import Sample
+from workloads.errors import ExpertGateError
+from workloads.hardware import CPU
+from workloads.loading import decode_all
+from workloads.parallel import map_passes
+
+
+@pytest.fixture(autouse=True)
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_passes_get_a_core_each_and_other_threads_keep_theirs():
+    assert map_passes(lambda n: (n, torch.get_num_threads()), range(2), CPU) == [(0, 1), (1, 1)]
+    assert map_passes(lambda _: torch.get_num_threads(), range(1), CPU) == [2]
+    with ThreadPoolExecutor(1) as later:
+        assert later.submit(torch.get_num_threads).result() == 2
+
+
+def test_only_files_are_decoded_on_other_threads_and_the_order_holds():
+    def decode(loaded):
+        if loaded == b"bad":
+            raise ExpertGateError("It is damaged.")
+        return loaded, threading.current_thread() is threading.main_thread()
+
+    contents = [*(b"%d" % n for n in range(9)), "an object", b"bad", b"last"]
+    samples = [Sample("", lambda content=content: content) for content in contents]
+    *results, bad, last = (result for _, result in decode_all(decode, samples))
+    assert results == [(content, content == "an object") for content in contents[:10]]
+    assert (str(bad), last) == ("It is damaged.", (b"last", False))
