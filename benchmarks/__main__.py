@@ -151,15 +151,44 @@ def endurance(data: Data, store: Learned = None, as_json: AsJson = False) -> Non
 
 
 @app.command()
-def scale(data: Data, store: Learned = None, as_json: AsJson = False) -> None:
-    """Speed and memory from 14 tasks to 10,000. It needs 10 GB in the temporary folder."""
-    from benchmarks.accuracy.streams import image_tasks
-    from benchmarks.scale.growth import scale as by_tasks
+def scale(
+    data: Data,
+    store: Learned = None,
+    tasks: Annotated[list[int] | None, Option(help="Default: 10,000 and 100,000.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Speed and memory among synthetic tasks. It needs 20 GB in the temporary folder."""
+    from benchmarks.accuracy.streams import pacs
+    from benchmarks.scale import growth
 
     with tempfile.TemporaryDirectory() as scratch:
-        new_task = image_tasks(data, ["airliners"])["airliners"].train
-        measure = partial(by_tasks, scratch=Path(scratch), new_task=new_task)
+        new_task, sizes = pacs(data)["photo"].train, sorted(tasks or growth.SIZES)
+        measure = partial(growth.scale, scratch=Path(scratch), new_task=new_task, sizes=sizes)
         _print(_timed(measure, data, store), as_json)
+
+
+@app.command()
+def log(
+    store: Annotated[Path, Option(exists=True, help="Its tasks' records are repeated.")],
+    bucket: Annotated[str | None, Option(help="An empty s3:// prefix to fill too.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Opening, listing and following a store of 100,000 versions."""
+    from benchmarks.scale.long_log import long_log
+
+    _print(_in_scratch(partial(long_log, bucket=bucket), store), as_json)
+
+
+@app.command()
+def sweep(
+    data: Data,
+    only: Annotated[list[str] | None, Option(help="Run only these kinds of input.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Every feature through every interface, on few inputs and many, each beside its floor."""
+    from benchmarks.sweep.features import sweep as by_feature
+
+    _print(_in_scratch(partial(by_feature, only=only), data), as_json)
 
 
 @app.command()

@@ -65,7 +65,11 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def megabytes(title: str = "") -> int:
-    """Return the memory of this process and its descendants, or of those with this title."""
+    return sum(each_megabytes(title))
+
+
+def each_megabytes(title: str) -> list[int]:
+    """Return the memory of those with this title, among this process and its descendants."""
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     named = (p for p in family if p.status() != "zombie" and title in " ".join(p.cmdline()))
-    return sum(process.memory_full_info().pss for process in named) // 10**6
+    return [process.memory_full_info().pss // 10**6 for process in named]

@@ -1,6 +1,7 @@
 """The 14 real tasks among ever more synthetic ones, through the gate actors."""
 
 import shutil
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
@@ -9,54 +10,66 @@ import torch
 from torch import Tensor
 
 from benchmarks.accuracy.streams import Pairs
-from benchmarks.scale.actor_per_gate import actor_for_each_gate, latencies, megabytes, seconds
+from benchmarks.scale.actor_per_gate import (
+    actor_for_each_gate,
+    each_megabytes,
+    latencies,
+    megabytes,
+    seconds,
+)
 from benchmarks.scale.synthetic import Synthesiser
 from benchmarks.speed.bench import Bench, classification
 from benchmarks.tables import Row, Tables
 from orchestrator import Ensemble
 from orchestrator.gating.actors import GatePool
+from orchestrator.gating.cache import GateCache
+from orchestrator.gating.index import ALL_GATES
 from orchestrator.gating.kinds import gate_kind
 from orchestrator.gating.kinds.base import GateStack
-from orchestrator.gating.routes import Route, Scope
+from orchestrator.gating.routes import Scope
+from orchestrator.gating.shortlist import refine
 from orchestrator.progress import begin
 from orchestrator.runtime.cluster import connected
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
 from workloads.batching import batched
+from workloads.hardware import CPU
 
-SIZES = (14, 100, 1000, 10_000)
+SIZES = (10_000, 100_000)
+ACTORS = (1, 2, 4)
+"""The numbers that are tried at the largest size."""
 BASELINE_SIZES = (14, 28)
-ROUNDS = 6
+ROUNDS = 4
 IMAGES = 256
-PAGE = 32
-WARM_UP = 1024
+STACK = 64
 
 
-def scale(bench: Bench, scratch: Path, new_task: Pairs) -> Tables:
+def scale(bench: Bench, scratch: Path, new_task: Pairs, sizes: Sequence[int] = SIZES) -> Tables:
     real, store = (Store(shutil.copytree(bench.store, scratch / name)) for name in ("real", "more"))
     synthesiser = Synthesiser(store)
     begin(bench.progress, "extracting features")
     features = _features(bench)
+    full_scan = _FullScan(store, features)
 
-    rows, costs, learning = [], [], []
-    for size in SIZES:
+    rates, costs, learning = [], [], []
+    for size in sizes:
         begin(bench.progress, f"{size} tasks")
         synthesiser.grow_to(size)
-        with Ensemble.open(store.root).connect() as grown:
-            pool = GatePool(store.root)
-            costs.append({"tasks": size} | _costs(store, pool, features))
-            grown.predict([case.image for case in bench.cases[-WARM_UP:]])
-            costs[-1] |= {"gate actor, MB": megabytes("GateActor"), "all, MB": megabytes()}
-            rows.append({"tasks": size} | _agreement(store, pool, features))
-            rows[-1] |= _rates(bench, Ensemble.open(real.root), grown) if size > SIZES[0] else {}
-        begin(bench.progress, f"{rows[-1]} {costs[-1]}")
-        if size == 1000:
-            learning.append(_learning(real, store, new_task))
+        costs.append({"tasks": size} | _agreement(store, full_scan, features))
+        for actors in ACTORS if size == max(sizes) else ACTORS[:1]:
+            with connected(None):
+                pool, row = GatePool(store.root, actors), {"tasks": size, "actors": actors}
+                if actors == 1:
+                    costs[-1] |= _costs(store, pool, features)
+                rates.append(row | _rates(bench, real, store, pool, features))
+            begin(bench.progress, str(rates[-1]))
+        learning.append({"tasks": size} | _learning(real, store, new_task))
+        begin(bench.progress, f"{costs[-1]} {learning[-1]}")
     begin(bench.progress, "an actor for each gate")
     with connected(None):
         baseline = actor_for_each_gate(store, BASELINE_SIZES, features)
     return {
-        "Scale: prediction": rows[1:],
+        "Scale: prediction": rates,
         "Scale: costs": costs,
         "Scale: learning one more": learning,
         "Scale: an actor for each gate": baseline,
@@ -69,69 +82,92 @@ def _features(bench: Bench) -> Tensor:
     return torch.cat([workload.encode(batch).features for batch in batched(prepared)])
 
 
-def _costs(store: Store, pool: GatePool, features: Tensor) -> Row:
-    """Time listing, loading, routing, and a live update: from a commit until its gate is loaded."""
-    listing = median(seconds(lambda: Ensemble.open(store.root).tasks()) for _ in range(3))
-    snapshot, follower = store.snapshot(), Store(store.root)
-    loading = seconds(lambda: pool.load(snapshot.version))
-    *_, last = snapshot.tasks.values()
-    for _ in range(2):  # an actor holds two versions
-        store.rollback(snapshot.version.number)
-        store.remove(last.name)
-        pool.load(follower.snapshot().version)
-    version = store.commit(last).version
-    update = seconds(lambda: pool.load(follower.snapshot().version))
-    return {
-        "open and list, ms": round(1000 * listing),
-        "start and load, s": round(loading, 1),
-        "live update, ms": round(1000 * update),
-    } | latencies(lambda batch: pool.route(batch, [Scope(version)] * len(batch)), features)
+class _FullScan:
+    """Finds each input's best gate among all of them, as the store grows."""
+
+    def __init__(self, store: Store, features: Tensor) -> None:
+        self._store, self._features, self._names = store, features, list[str]()
+        self._least = torch.full([len(features)], torch.inf)
+        self._best = torch.zeros(len(features), dtype=torch.long)
+
+    def best(self) -> list[str]:
+        kind, tasks = gate_kind(self._store.manifest.gates), self._store.snapshot().tasks
+        for names in batched(list(tasks)[len(self._names) :], STACK):
+            gates = [kind.pack(load_weights(self._store, tasks.gate(name))) for name in names]
+            errors, places = GateStack.concatenate(gates).errors(self._features).min(1)
+            self._best = torch.where(errors < self._least, len(self._names) + places, self._best)
+            self._least, self._names = self._least.minimum(errors), self._names + names
+        return [self._names[place] for place in self._best.tolist()]
 
 
-def _agreement(store: Store, pool: GatePool, features: Tensor) -> Row:
+def _agreement(store: Store, full_scan: _FullScan, features: Tensor) -> Row:
     """Count how often the shortlist finds the same best gate as a full scan."""
-    snapshot = store.snapshot()
-    parts = features.split(IMAGES)
-    scope = Scope(snapshot.version)
-    routes = [own for part in parts for own in pool.route(part, [scope] * len(part))]
-    probabilities = [route.probabilities for route in routes if isinstance(route, Route)]
-    chosen = [max(each, key=each.__getitem__) for each in probabilities]
-    kind = gate_kind(store.manifest.gates)
-    least, best = torch.full([len(features)], torch.inf), torch.zeros(len(features)).long()
-    for start, page in enumerate(batched(snapshot.tasks.values(), PAGE)):
-        gates = GateStack.concatenate([kind.pack(load_weights(store, t.gate)) for t in page])
-        errors, places = torch.cat([gates.errors(part) for part in parts]).min(1)
-        best = torch.where(errors < least, start * PAGE + places, best)
-        least = least.minimum(errors)
-    names = list(snapshot.tasks)
-    agreed = sum(names[place] == task for place, task in zip(best.tolist(), chosen, strict=True))
+    cache, snapshot = GateCache(Store(store.root), CPU), store.snapshot()
+    building = seconds(lambda: cache.index(snapshot.version, ALL_GATES))
+    estimates = cache.index(snapshot.version, ALL_GATES).top_k(features)
+    found = refine(features, [*estimates], lambda task: cache.packed(snapshot.tasks.gate(task)))
+    chosen = [own[0].task for own in found if isinstance(own, list)]
+    agreed = sum(ours == right for ours, right in zip(chosen, full_scan.best(), strict=True))
     return {
         "shortlist agrees": f"{agreed} of {len(chosen)}",
         "won by synthetic gates": fmean(task.startswith("synthetic") for task in chosen),
+        "first indexing, s": round(building, 1),
     }
 
 
-def _rates(bench: Bench, real: Ensemble, grown: Ensemble) -> Row:
-    """Time `predict`, alternating with the 14 tasks alone, which also use a gate actor."""
-    images = [case.image for case in bench.cases]
-    with real.connect():
-        real.predict(images[-WARM_UP:])
+def _costs(store: Store, pool: GatePool, features: Tensor) -> Row:
+    """Time listing, loading, routing, and a live update: from a commit until its gate is loaded."""
+    listing = median(seconds(lambda: Ensemble.open(store.root).tasks(limit=100)) for _ in range(3))
+    snapshot, follower = store.snapshot(), Store(store.root)
+    loading = seconds(lambda: pool.load(snapshot.version))
+    last = snapshot.task(list(snapshot.tasks)[-1])
+    store.remove(last.name)
+    pool.load((served := follower.snapshot()).version)
+    version = store.commit(last).version
+
+    def follow() -> None:
+        (latest := follower.snapshot()).changed_since(served)
+        pool.load(latest.version)
+
+    return {
+        "open and list, ms": round(1000 * listing),
+        "start and load, s": round(loading, 1),
+        "live update, ms": round(1000 * seconds(follow)),
+    } | latencies(lambda batch: pool.route(batch, [Scope(version)] * len(batch)), features)
+
+
+def _rates(bench: Bench, real: Store, store: Store, pool: GatePool, features: Tensor) -> Row:
+    """Time `predict`, alternating with the 14 tasks alone, which also use a gate actor.
+
+    The gates are first warmed up on the inputs that are not timed.
+    """
+    images, scope = [case.image for case in bench.cases], Scope(store.version())
+    parts = features[ROUNDS * IMAGES :].split(IMAGES)
+    routing = [seconds(partial(pool.route, x, [scope] * len(x))) / len(x) for x in parts]
+    grown = Ensemble.open(store.root, gate_actors=len(pool.actors))
+    grown.predict(images[-IMAGES:])
+    actors = sorted(each_megabytes("GateActor"), reverse=True)
+    memory = {"gate actor, MB": actors[0], "each other, MB": max(actors[1:], default=None)}
+    memory["all, MB"] = megabytes()
+    with grown.connect(), Ensemble.open(real.root).connect() as few:
+        few.predict(images[-IMAGES:])
         turns = list(batched(images, IMAGES))[:ROUNDS]
-        times = [[seconds(partial(e.predict, turn)) for e in (real, grown)] for turn in turns]
-    few, many = map(sum, zip(*times, strict=True))
-    return {"images a second": ROUNDS * IMAGES / many, "over 14 tasks'": few / many}
+        times = [[seconds(partial(e.predict, turn)) for e in (few, grown)] for turn in turns]
+    at_14, here = map(sum, zip(*times, strict=True))
+    rates = {"images a second": ROUNDS * IMAGES / here, "over 14 tasks'": at_14 / here}
+    return rates | {"routing an image, ms": 1000 * median(routing[-3:])} | memory
 
 
 def _learning(real: Store, grown: Store, data: Pairs) -> Row:
-    """Time one more `learn` with default settings, from Ray's start to the commit."""
+    """Time one more `learn` with default settings, from opening the store to the commit."""
 
     def learn(store: Store) -> float:
         taken = seconds(
             lambda: Ensemble.open(store.root).learn({"new": data}, confirm=lambda _: True)
         )
-        store.remove("new")
+        store.rollback(store.version().number - 1)
         return taken
 
     first, second, third, fourth = map(learn, (real, grown, grown, real))
     few, many = (first + fourth) / 2, (second + third) / 2
-    return {"at 14, s": round(few, 1), "at 1,000, s": round(many, 1), "ratio": many / few}
+    return {"at 14, s": round(few, 1), "here, s": round(many, 1), "ratio": many / few}

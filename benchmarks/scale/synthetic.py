@@ -1,4 +1,4 @@
-"""Tasks that were never learned: full-size gates drawn near real ones."""
+"""Tasks that were never learned: gates drawn near real ones."""
 
 import math
 
@@ -14,6 +14,9 @@ NEAREST, FARTHEST = 0.25, 4.0
 """The error that moving a gate adds for its source's inputs, over their usual error."""
 TURN = 0.15
 """In radians."""
+FULL_SIZE = 10_000
+"""Tasks beyond this many are small, so that 100,000 fit on a disk."""
+SMALL_CLASSES, SMALL_RANK = 3, 8
 
 
 class Synthesiser:
@@ -30,12 +33,25 @@ class Synthesiser:
     def grow_to(self, size: int) -> None:
         """Each borrows the file of a real expert that is only a head."""
         for number in range(self._count, size):
-            gate = self._store.put(serialise(self._near(self._gates[number % len(self._gates)])))
+            source = self._gates[number % len(self._gates)]
+            drawn = self._near(source if number < FULL_SIZE else self._small(source))
+            gate = self._store.put(serialise(drawn))
             like = self._heads[number % len(self._heads)]
             self._store.commit(
                 like.model_copy(update={"name": f"synthetic {number}", "gate": gate})
             )
         self._count = max(size, self._count)
+
+    def _small(self, gate: Weights) -> Weights:
+        """Keep a few of the classes, and the main directions with their variances."""
+        classes = torch.randperm(len(gate["means"]), generator=self._random)[:SMALL_CLASSES]
+        share = float(gate["counts"][classes].sum() / gate["counts"].sum())
+        return gate | {
+            "counts": gate["counts"][classes],
+            "means": gate["means"][classes],
+            "factor": gate["factor"][-SMALL_RANK:] * math.sqrt(share),
+            "squares": gate["squares"] * share,
+        }
 
     def _near(self, gate: Weights) -> Weights:
         """The task and each class move in the ways that real classes differ; the axes turn."""

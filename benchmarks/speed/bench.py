@@ -55,18 +55,21 @@ class Bench:
         """Return the backbone's images a second, on tensors that are already prepared."""
         return self._bare(*self.best_bare, BARE_IMAGES)
 
+    def bare_latency(self) -> float:
+        """Return the seconds that it takes for one image."""
+        return 1 / self._bare(self.best_bare[0], 1, 16)
+
     def frozen_rate(self) -> float:
         """The same, for the backbone as the product runs it."""
-        backbone, (_, batch) = self._workload.backbone, self.best_bare
+        backbone = self._workload.backbone
         side = backbone.settings.image_size
-        x = torch.randn(batch, 3, side, side, device=backbone.device)
-        passes = (backbone.run(x)[-1].cpu() for _ in range(BARE_IMAGES // batch))
-        return rate(BARE_IMAGES, partial(list, passes))
+        pixels = torch.randint(256, (BARE_IMAGES, side, side, 3), dtype=torch.uint8)
+        return rate(BARE_IMAGES, partial(backbone.features, pixels))
 
     @cached_property
     def best_bare(self) -> tuple[torch.dtype, int]:
         """The precision and the batch size at which the backbone alone is fastest."""
-        dtype = max((torch.float32, torch.bfloat16), key=lambda dtype: self._bare(dtype, 16, 16))
+        dtype = max((torch.float32, torch.bfloat16), key=lambda dtype: self._bare(dtype, 8, 8))
         return dtype, max(BATCH_SIZES, key=lambda batch: self._bare(dtype, batch, 128))
 
     def _bare(self, dtype: torch.dtype, batch: int, images: int) -> float:

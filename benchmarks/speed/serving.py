@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import cycle, groupby, islice, product
 from operator import attrgetter
 from pathlib import Path
-from statistics import harmonic_mean
+from statistics import harmonic_mean, median
 
 import psutil
 import requests
@@ -52,9 +52,10 @@ def speed(bench: Bench) -> Tables:
 
         runs: dict[tuple[str, int], list[Run]] = defaultdict(list)
         spent: dict[int, dict[str, float]] = {n: defaultdict(float) for n in LOADS}
-        bare, advance = [], begin(bench.progress, "timing", ROUNDS)
+        bare, alone, advance = [], [], begin(bench.progress, "timing", ROUNDS)
         for cases in islice(batched(bench.cases, max(LOADS.values())), ROUNDS):
             bare.append(bench.bare_rate())
+            alone.append(bench.bare_latency())
             for (name, turn), (clients, count) in product(servers.items(), LOADS.items()):
                 with turn() as url:
                     before = _scrape(url) if name == OURS else {}
@@ -69,6 +70,8 @@ def speed(bench: Bench) -> Tables:
         "bare backbone, images a second": harmonic_mean(bare),
         "ours over it": ours / harmonic_mean(bare),
         "ours over LitServe's best": ours / max(peers),
+        "one bare image, ms": 1000 * median(alone),
+        "our p50 alone over it": rows[OURS, 1]["p50, ms"] / (1000 * median(alone)),
     }
     return {
         "Serving": [{"server": name, "clients": n} | row for (name, n), row in rows.items()],

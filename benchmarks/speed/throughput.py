@@ -34,7 +34,7 @@ def throughput(bench: Bench) -> Tables:
     contenders: dict[str, Callable[[], float]] = {
         "Expert Gate": lambda: rate(IMAGES, lambda: ensemble.predict(next(turns))),
         f"The bare backbone, in {dtype} and batches of {batch}": bench.bare_rate,
-        "The same with packed weights": bench.frozen_rate,
+        "The backbone as Expert Gate runs it": bench.frozen_rate,
         "Avalanche's ExpertGate": lambda: rate(
             AVALANCHE_IMAGES, lambda: peer(images[:AVALANCHE_IMAGES])
         ),

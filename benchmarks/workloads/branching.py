@@ -74,11 +74,11 @@ def branching(scratch: Path, seed: int) -> Row:
             for predicted in (rules(rows), (weights.exp() * means).sum(2))
         ]
     chosen = rules.parents[torch.arange(VARIABLES), weights.argmax(2)].numpy()
-    edges = np.eye(VARIABLES)[np.stack([test, yes, no])].sum(0)
+    edges = np.eye(VARIABLES)[test] + np.eye(VARIABLES)[yes] + np.eye(VARIABLES)[no]
     return {
         "seed": seed,
         "F1, by names": f1(expert.details["graph"], true_graph(edges)),
         "MSE, by names": float(errors[0]),
         "MSE, by values": float(errors[1]),
-        "right branch": float((chosen == np.where(rows[:, test] > 0, yes, no)).mean()),
+        "right branch": float((chosen == np.where(rows.numpy()[:, test] > 0, yes, no)).mean()),
     }

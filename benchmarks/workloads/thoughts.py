@@ -65,7 +65,7 @@ def thoughts(scratch: Path, progress: Progress) -> Tables:
 def score(saved: SavedExpert, system: synthetic.Values) -> Row:
     rules = Rules.load(saved.weights)
     rows, future = pairs_of(synthetic.simulate(system, TEST_EPISODES, seed=100)).unbind(1)
-    shuffled = future[np.random.default_rng(0).permutation(len(future))]
+    shuffled = future[np.random.default_rng(0).permutation(len(future)).tolist()]
     true, false = (-rules.z_scores(rows, each).abs().flatten() for each in (future, shuffled))
     auc = roc_auc_score([1] * len(true) + [0] * len(false), torch.cat([true, false]))
     graph = f1(saved.details["graph"], true_graph(system))

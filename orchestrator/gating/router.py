@@ -62,7 +62,7 @@ class Router:
         """Sum each gate's errors over the rows, for the nearest few dozen gates and `include`."""
         gates = self._lookup(Scope(version), search or ShardSearch(self.index))
         totals = gates.total_errors(features)
-        if include in gates.snapshot.tasks:
+        if include and include in gates.snapshot.tasks:
             totals |= gates.scan([include]).total_errors(features)
         return totals
 

@@ -52,7 +52,6 @@ def ray_backend(context: Context, options: LearnOptions) -> Iterator[Backend]:
     with ExitStack() as stack:
         gates: Gates = context.local_gates
         mapper = in_process(context.workload)
-        is_private = not context.is_on_ray
 
         @cache
         def workers() -> Workers:
@@ -62,8 +61,7 @@ def ray_backend(context: Context, options: LearnOptions) -> Iterator[Backend]:
         def ray_train() -> RayTrain:
             from orchestrator.learning.ray_train import RayTrain
 
-            keeps_job = is_private and options.tune == 1  # nothing else then needs its resources
-            return stack.enter_context(closing(RayTrain(context.store.root, workers(), keeps_job)))
+            return stack.enter_context(closing(RayTrain(context.store.root, workers())))
 
         def train(
             folder: Path, plans: Sequence[Plan], progress: Progress
@@ -72,7 +70,7 @@ def ray_backend(context: Context, options: LearnOptions) -> Iterator[Backend]:
                 return nullcontext((plans[0], solved))
             return ray_train()(folder, plans, progress)
 
-        if not is_private:
+        if context.is_on_ray:
             gates = stack.enter_context(context.gate_pool(workers().gpu_share > 0))
             mapper = _mapper(context, workers()) or mapper
         elif options.depth and options.tune == 1:

@@ -8,6 +8,8 @@ from orchestrator.learning.cache_transfer import share_cache
 from orchestrator.learning.checkpoints import Checkpoint, UncommittedExpert, digest_of
 from orchestrator.learning.train_job import Order, TrainJob, train_job
 from orchestrator.progress import Progress, begin
+from orchestrator.runtime.cluster import is_private
+from orchestrator.runtime.reservations import idle_jobs
 from orchestrator.runtime.workers import Workers
 from orchestrator.store.locations import PathOrUrl
 from workloads.base import Plan, Trained
@@ -17,9 +19,9 @@ from workloads.errors import ExpertGateError
 class RayTrain:
     """The `Train` of a cluster. Close it afterwards."""
 
-    def __init__(self, root: PathOrUrl, workers: Workers, keeps_job: bool) -> None:
-        """A job that is kept serves every task, and holds its resources in between."""
-        self._root, self._workers, self._keeps_job = root, workers, keeps_job
+    def __init__(self, root: PathOrUrl, workers: Workers) -> None:
+        """On a private Ray, which no other program shares, one job serves every task."""
+        self._root, self._workers, self._keeps_job = root, workers, is_private()
         self._stack = ExitStack()
         self._job: TrainJob | None = None
 
@@ -31,6 +33,7 @@ class RayTrain:
 
     def close(self) -> None:
         """End any job."""
+        idle_jobs.discard(self.close)
         self._job = None
         self._stack.close()
 
@@ -73,10 +76,13 @@ class RayTrain:
     def _train(self, order: Order, progress: Progress) -> Trained | ExpertGateError | None:
         outcome = None
         try:
+            idle_jobs.discard(self.close)
             job = self.start(progress)
             begin(progress, f"waiting for Ray Train to start {self._workers}")
             outcome = job.train(order, progress)
         finally:
-            if not (self._keeps_job and isinstance(outcome, Trained)):
+            if self._keeps_job and isinstance(outcome, Trained):
+                idle_jobs.add(self.close)
+            else:
                 self.close()
         return outcome

@@ -19,6 +19,13 @@ log = logging.getLogger(__name__)
 LOGGERS = ("ray", "ray.serve", "ray.data", "ray.train", "ray.tune")
 WORKER_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}  # Train's default is 2
 
+_private = threading.Event()
+
+
+def is_private() -> bool:
+    """Whether this process is connected to a Ray of its own."""
+    return _private.is_set()
+
 
 @contextmanager
 def connected(
@@ -38,6 +45,8 @@ def connected(
     with ExitStack() as stack:
         if address is None or address == "local":
             address = (starting or stack.enter_context(starting_private_ray()))().address
+            _private.set()
+            stack.callback(_private.clear)
         if address != "auto" and is_loopback(reachable_host(address)):
             stack.enter_context(internals.on_loopback())
         stack.enter_context(silenced_logs())

@@ -233,10 +233,13 @@ class TrainRun:
 
         class Trainer(TorchTrainer):
             def _create_default_callbacks(self) -> list[Any]:
-                """Without a dashboard, Train's cleaner would only delay each job by 12 s."""
+                """The cleaner would take 12 s to find no dashboard, and no job has data sets."""
+                unused = [
+                    "DatasetsCallback",
+                    *["PlacementGroupCleanerCallback"] * (not dashboard_url()),
+                ]
                 callbacks: list[Any] = super()._create_default_callbacks()  # type: ignore[misc]
-                cleaner = "PlacementGroupCleanerCallback"
-                return [c for c in callbacks if dashboard_url() or type(c).__name__ != cleaner]
+                return [each for each in callbacks if type(each).__name__ not in unused]
 
             def _initialize_and_run_controller(self, **settings: Any) -> Any:
                 """Train's own waits for the end, and takes over Ctrl-C."""

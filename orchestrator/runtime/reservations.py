@@ -7,7 +7,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -33,6 +33,9 @@ RETRY_SECONDS = 60
 """For this long after a node has failed to start, another try is expected."""
 PROBE_SHARE = 0.001
 PROBE_SECONDS = 300
+
+idle_jobs: set[Callable[[], None]] = set()
+"""Stops each of this process's jobs that holds resources only in case it is needed again."""
 
 
 class Demand(NamedTuple):
@@ -76,6 +79,8 @@ def scale_up(demands: Sequence[Demand], what: str, progress: Progress) -> None:
 @contextmanager
 def reserved(demand: Demand, what: str, progress: Progress) -> Iterator[PlacementGroup]:
     """Hold resources for a block. Those that other jobs have are awaited with no limit."""
+    for stop in list(idle_jobs):
+        stop()
     with _requested(demand) as group:
         watch = None
         while not group.wait(POLL_SECONDS):

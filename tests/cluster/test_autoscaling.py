@@ -65,7 +65,7 @@ def autoscaled(version, resources=GPU_NODE, provider="Provider", jobs=False):
     }
     with ExitStack() as stack:
         with mock.patch.dict(os.environ, environment):
-            cluster = stack.enter_context(private_ray(jobs, cpus=0, autoscaler=config))
+            cluster = stack.enter_context(private_ray(jobs=jobs, cpus=0, autoscaler=config))
         stack.enter_context(connected(cluster.address))
         eventually(is_autoscaled, 60)
         yield cluster

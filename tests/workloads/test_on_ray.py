@@ -10,8 +10,8 @@ from workloads.registry import find_workload
 pytestmark = pytest.mark.ray
 
 
-def test_a_demo_learns_evaluates_and_serves(cluster, tmp_path):
-    command = ["demo", "--workload", "thoughts", "--json", "--address", cluster]
+def test_a_demo_learns_evaluates_and_serves(tmp_path):
+    command = ["demo", "--workload", "thoughts", "--json"]
     stages = json_lines(run(*command, cwd=tmp_path))
     *learned, evaluation, answer, _ = (next(iter(stage.values())) for stage in stages)
     assert [task["parent"] for task in learned] == [None, None, "normal"]

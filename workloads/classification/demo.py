@@ -86,10 +86,14 @@ def _draw(
 
 
 def _handwritten_digits(rng: random.Random) -> Iterator[Labelled]:
-    """Alpaydin and Kaynak's Optical Recognition of Handwritten Digits, at 8 x 8 pixels."""
+    """Alpaydin and Kaynak's Optical Recognition of Handwritten Digits, at 8 x 8 pixels.
+
+    They are tilted, so that a head alone errs and there is an adapter to pass on.
+    """
     from sklearn.datasets import load_digits  # slow to import, and wanted only here
 
     digits = load_digits()
     for digit in range(10):
         for pixels in rng.sample(list(digits.images[digits.target == digit]), PER_CLASS):
-            yield Image.fromarray((pixels * 255 / 16).astype("uint8")), str(digit)
+            image = Image.fromarray((pixels * 255 / 16).astype("uint8"))
+            yield image.rotate(rng.uniform(-15, 15), Image.Resampling.BICUBIC), str(digit)

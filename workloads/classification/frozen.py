@@ -34,7 +34,7 @@ def skip_unread_tokens(top: nn.Module, prefix_tokens: int) -> None:
         )
         return torch.zeros_like(x).index_copy(1, read, mlp(x[:, read]))
 
-    block.mlp.forward = forward  # type: ignore[method-assign, assignment]
+    block.mlp.forward = forward
 
 
 def _pack(block: Block, prefix: str) -> None:

@@ -55,7 +55,7 @@ class PackedLinear(nn.Module):
         add_updates(self.name, rows, y, gain=self._gain)
         if self._gelu:
             y = F.gelu(y) if y.requires_grad else torch.ops.aten.gelu_(y)
-        return y.unflatten(0, x.shape[:-1])
+        return y.view(*x.shape[:-1], -1)
 
     @cached_property
     def _transposed(self) -> Tensor:

@@ -29,7 +29,7 @@ ACTIONS = {
     "darker": (0, 0, -1),
 }
 """Each action's change to FACTORS. `fall` duplicates `down` on purpose."""
-STATES = np.array(list(np.ndindex(*LEVELS)))
+STATES: NDArray[np.int64] = np.array(list(np.ndindex(*LEVELS)), np.int64)
 
 State = NDArray[np.int64]
 

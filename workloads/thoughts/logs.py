@@ -79,7 +79,7 @@ def read_log(source: Path | bytes, columns: Mapping[str, str]) -> Iterator[Segme
         torch.frombuffer(values, dtype=torch.float64).view(-1, width),
     )
     if len(bad := np.flatnonzero(~np.isfinite(timestamps))):
-        place = next(islice(table.rows(time_columns), bad[0], None)).place
+        place = next(islice(table.rows(time_columns), int(bad[0]), None)).place
         raise ExpertGateError(
             f"{place} has the step {steps[bad[0]]!r}. Give numbers, or times spelled alike."
         )

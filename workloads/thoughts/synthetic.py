@@ -33,7 +33,8 @@ def perturb(system: Values, rules: int, seed: int) -> Values:
 
 def advance(system: Values, rows: Values, rng: np.random.Generator) -> Values:
     """Advance [episodes, variables] values by one noisy step."""
-    return 1.3 * np.tanh(rows @ system.T) + rng.normal(0, NOISE, rows.shape)
+    after: Values = 1.3 * np.tanh(rows @ system.T) + rng.normal(0, NOISE, rows.shape)
+    return after
 
 
 def simulate(system: Values, episodes: int, seed: int) -> Values:

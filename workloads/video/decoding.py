@@ -86,5 +86,5 @@ def _opened(source: Path | bytes) -> Iterator[Any]:
 
 
 def _upright(frame: av.VideoFrame) -> Image.Image:
-    image: Image.Image = frame.to_image()  # type: ignore[no-untyped-call]
+    image: Image.Image = frame.to_image()
     return image.rotate(frame.rotation, expand=True)

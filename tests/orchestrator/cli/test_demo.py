@@ -4,8 +4,8 @@ from tests.support import json_lines, run
 
 
 @pytest.mark.ray
-def test_the_demo_learns_evaluates_serves_and_leaves_a_store(cluster, tmp_path):
-    stages = json_lines(run("demo", "--json", "--address", cluster, cwd=tmp_path))
+def test_the_demo_learns_evaluates_serves_and_leaves_a_store(tmp_path):
+    stages = json_lines(run("demo", "--json", cwd=tmp_path))
     *learned, evaluation, answer, review, extended, new_answer, files = (
         next(iter(stage.values())) for stage in stages
     )

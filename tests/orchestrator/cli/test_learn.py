@@ -84,6 +84,11 @@ def test_a_task_inside_a_zip_is_learned_by_the_path_offered_and_notes_come_first
 
 def test_verbose_shows_the_stages_that_run_in_ray_train_too(cli, blank, cluster, tmp_path):
     folder = write_folders(tmp_path / "shapes", shapes(6))
-    *_, errors = cli("learn", folder, "-v", "--depth", 0, "--address", cluster, "--store", blank)
-    for stage in ("Cached 12 samples", "Fitted the gate", "Frozen head", "Trained the expert"):
+    *_, errors = cli("learn", folder, "-v", "--depth", 1, "--address", cluster, "--store", blank)
+    for stage in (
+        "Cached 12 samples",
+        "Fitted the gate",
+        "Adapter: validation",
+        "Trained the expert",
+    ):
         assert stage in errors

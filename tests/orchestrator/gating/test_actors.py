@@ -2,6 +2,7 @@ import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import ray
@@ -153,7 +154,7 @@ def test_each_version_of_the_code_has_actors_of_its_own(learned_copy, data, clus
 
     for package in (orchestrator, workloads):
         shutil.copytree(package.__path__[0], tmp_path / "code" / package.__name__)
-    first = actors_after_running("")
+    first = actors_after_running(Path(orchestrator.__path__[0]).parent)
     assert not actors_after_running(tmp_path / "code") - first
     with (tmp_path / "code/orchestrator/gating/kinds/linear/gate.py").open("a") as file:
         file.write("CHANGED = True\n")

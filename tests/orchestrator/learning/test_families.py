@@ -17,7 +17,7 @@ from workloads.classification.backbone import ImageBackbone
 from workloads.classifier.adapters import load_adapter
 from workloads.classifier.drift import fit_drift
 
-TASKS = {"a": "O8E", "b": "QBF", "c": "G6P"}
+TASKS = {"a": "O8E", "b": "QBF", "c": "0RP"}
 
 
 def images(name):
@@ -115,7 +115,7 @@ def test_a_newcomer_has_exact_statistics_and_old_members_near_ones_in_new_files(
     assert mismatch(copy, "c") < 0.03
     assert max(mismatch(copy, "a"), mismatch(copy, "b")) < 0.5
 
-    records = Ensemble.open(copy).predict(glyphs("OG6", 10, seed=1), task=["a", "b"], reject=False)
+    records = Ensemble.open(copy).predict(glyphs("O0R", 10, seed=1), task=["a", "b"], reject=False)
     assert {task for record in records for task in record["gate"]} == {"a", "b"}
 
 
@@ -147,7 +147,7 @@ def test_two_first_jobs_at_once_found_a_family(blank):
 
 def test_a_family_answers_without_a_removed_member_and_rollback_restores_it(copy, family_rows):
     learn(copy, "c")
-    ensemble, inputs = Ensemble.open(copy), glyphs("OQG8B6", 5, seed=1)
+    ensemble, inputs = Ensemble.open(copy), glyphs("OQ08BR", 5, seed=1)
     before = ensemble.predict(inputs, reject=False)
     ensemble.remove("a")
     family_rows.clear()

@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -65,11 +66,12 @@ def test_after_a_failed_commit_the_same_command_does_not_train_again(
     blank, cluster, monkeypatch, checkpoints_too
 ):
     def full(*_):
+        if checkpoints_too:
+            shutil.rmtree(blank / "checkpoints")
+            (blank / "checkpoints").touch()  # so that nothing can be written below it
         raise OSError(errno.ENOSPC, "No space left on device")
 
     steps, data = [], {"shapes": shapes(6)}
-    if checkpoints_too:
-        (blank / "checkpoints").touch()  # so that nothing can be written below it
     with monkeypatch.context() as patch:
         patch.setattr("orchestrator.store.disk._create", full)
         with pytest.raises(ExpertGateError, match="cannot be written"):

@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 import ray
 import requests
 
+from orchestrator import Ensemble
 from orchestrator.runtime.cluster import connected
 from tests.support import (
     EXPERTGATE,
@@ -24,6 +26,7 @@ from tests.support import (
     glyphs,
     run,
     shapes,
+    stripes,
     write_folders,
 )
 
@@ -123,16 +126,34 @@ def test_ctrl_c_in_training_leaves_no_process_no_data_and_the_same_store(blank, 
 
 
 def test_ray_ends_even_when_the_command_is_killed(learned):
-    folders = set(Path("/tmp").glob("expertgate-*"))
     with started("serve", "--port", 0, "--store", learned) as (serve, family):
         wait_for("starting Ray Serve", serve.stderr)
-        assert any(process.name() == "raylet" for process in family())
+        [raylet] = (process for process in family() if process.name() == "raylet")
+        folder = Path(re.search("/tmp/expertgate-[^/ ]+", " ".join(raylet.cmdline()))[0])
+        assert folder.is_dir()
         serve.kill()
         deadline = time.monotonic() + 120
         while family():
             assert time.monotonic() < deadline, f"still running: {family()}"
             time.sleep(0.2)
-    assert set(Path("/tmp").glob("expertgate-*")) <= folders
+    assert not folder.exists()
+
+
+def test_one_job_trains_every_task_of_a_command_and_a_head_needs_none(blank, tmp_path):
+    def learn(depth, **tasks):
+        folders = [write_folders(tmp_path / name, pairs) for name, pairs in tasks.items()]
+        seen = set()
+        with started("learn", *folders, "--depth", depth, "--store", blank) as (command, family):
+            while command.poll() is None:
+                for process in family():
+                    with suppress(psutil.NoSuchProcess):
+                        seen.add((process.pid, " ".join(process.cmdline())[:19]))
+                time.sleep(0.5)
+            assert command.returncode == 0, command.stderr.read()
+        return [title for _, title in seen if title.startswith("ray::")]
+
+    assert learn(0, letters=glyphs("KW", 6)) == []
+    assert learn(1, shapes=shapes(6), stripes=stripes(4)).count("ray::RayTrainWorker") == 1
 
 
 def test_a_killed_learn_resumes_when_it_is_run_again(blank, cluster, tmp_path):
@@ -159,3 +180,10 @@ def test_a_cancelled_search_frees_its_resources(blank, cluster, tmp_path):
         os.killpg(learn.pid, signal.SIGINT)
         assert learn.wait(120) == 130
         eventually(lambda: free() == ray.cluster_resources()["CPU"])
+
+
+def test_a_job_that_waits_for_its_next_task_makes_way_for_other_work(blank):
+    ensemble = Ensemble.open(blank)
+    for _ in ensemble.iter_learn({"shapes": shapes(6)}, depth=1):
+        [record] = ensemble.predict(shapes(1)[0][0], workers=1, reject=False)
+    assert record["label"] == "triangle"

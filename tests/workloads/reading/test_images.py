@@ -1,4 +1,5 @@
 import random
+import struct
 from contextlib import suppress
 
 import numpy as np
@@ -18,6 +19,12 @@ def same(first, second):
     return torch.equal(to_pixels(first, 32), to_pixels(second, 32))
 
 
+def bitmap(image):
+    """A 32-bit BMP with the old header, which does not say what the fourth byte is."""
+    body = encoded(image, "DIB")
+    return b"BM" + struct.pack("<III", 14 + len(body), 0, 14 + 40) + body
+
+
 def test_a_file_its_bytes_and_a_pil_image_give_the_same_pixels(tmp_path):
     PICTURE.save(path := tmp_path / "wrong.jpg", "PNG")
     assert same(path, PICTURE)
@@ -35,16 +42,17 @@ def test_sixteen_bit_grey_is_its_eight_bit_twin(format):
     assert same(encoded(Image.fromarray(np.asarray(GREY).astype("uint16") * 257), format), GREY)
 
 
-@pytest.mark.parametrize("format", ["PNG", "TIFF", "BMP"])
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "BMP", "old BMP"])
 def test_a_black_drawing_on_a_clear_ground_is_not_a_black_square(format):
     drawing = Image.new("RGBA", GREY.size)
     drawing.putalpha(GREY)
-    assert same(encoded(drawing, format), GREY.point(lambda value: 255 - value))
+    file = bitmap(drawing) if format == "old BMP" else encoded(drawing, format)
+    assert same(file, GREY.point(lambda value: 255 - value))
 
 
 def test_a_bitmaps_unused_fourth_byte_does_not_make_it_clear():
     (padded := PICTURE.copy()).putalpha(0)
-    assert same(encoded(padded, "BMP"), PICTURE)
+    assert same(bitmap(padded), PICTURE)
 
 
 @pytest.mark.parametrize(

@@ -133,10 +133,8 @@ def test_the_command_reads_options_and_standard_input(cli, learned, monkeypatch)
 
 
 @pytest.mark.ray
-def test_the_demo_closes_the_loop_on_ray(cluster, tmp_path):
-    stages = json_lines(
-        run("demo", "--workload", "text", "--json", "--address", cluster, cwd=tmp_path)
-    )
+def test_the_demo_closes_the_loop_on_ray(tmp_path):
+    stages = json_lines(run("demo", "--workload", "text", "--json", cwd=tmp_path))
     stages = {name: result for stage in stages for name, result in stage.items()}
     assert stages["evaluation"]["accuracy"] > 0.95
     assert labels([stages["answer"], stages["new_answer"]]) == ["delivery", "discount"]
