@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from workloads.base import Sample
-from workloads.errors import ExpertGateError
+from workloads.errors import ExpertGateError, about
 from workloads.parallel import map_ahead
 
 
@@ -31,3 +31,14 @@ def decode_all[T](
             return sample, error
 
     return map_ahead(work, map(load, samples), lambda item: isinstance(item[1], bytes | Path))
+
+
+def decode_or_raise[T](decode: Callable[[Any], T], samples: Iterable[Sample]) -> list[T]:
+    """Like `decode_all`, but raise the first error, with its sample's name."""
+    results = []
+    for sample, result in decode_all(decode, samples):
+        if isinstance(result, ExpertGateError):
+            with about(sample.name):
+                raise result
+        results.append(result)
+    return results

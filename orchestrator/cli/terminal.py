@@ -6,12 +6,11 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
+from rich.cells import cell_len, set_cell_size
 
 
 def json(result: Any) -> None:
@@ -50,14 +49,12 @@ def confirm(consequence: str) -> bool:
 def print_table(
     headers: list[str], rows: Iterable[Sequence[str]], last: Sequence[str] = ()
 ) -> None:
-    """Print a table, with its `last` row in bold."""
-    table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for row in rows:
-        table.add_row(*map(escape, row))
-    if last:
-        table.add_row(*last, style="bold")
-    # Wide enough for any row: a name that is cut short cannot be copied.
-    Console(markup=False, emoji=False, highlight=False, width=1000).print(table)
+    """Print a table, with its `last` row in bold. Rich's own takes minutes for 100,000 rows."""
+    cells = [headers, *([*map(escape, row)] for row in rows), *[last] * bool(last)]
+    widths = [max(map(cell_len, column)) for column in zip_longest(*cells, fillvalue="")]
+    head, *lines = ("   ".join(map(set_cell_size, row, widths)) for row in cells)
+    lines[-1:] = [typer.style(lines[-1], bold=True)] if last else lines[-1:]
+    typer.echo("\n".join([typer.style(head, bold=True), "─" * cell_len(head), *lines]))
 
 
 def print_line(line: str) -> None:
@@ -78,4 +75,6 @@ def print_indented(text: str) -> None:
 
 def escape(text: str) -> str:
     """Escape control characters."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

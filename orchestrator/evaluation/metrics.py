@@ -20,7 +20,8 @@ from orchestrator.store.records import Task
 from orchestrator.store.versions import Snapshot
 from workloads.base import Data, Json, Outcome, Sample, Workload
 from workloads.batching import batched
-from workloads.errors import ExpertGateError, about
+from workloads.errors import ExpertGateError
+from workloads.loading import decode_or_raise
 
 log = logging.getLogger(__name__)
 
@@ -158,7 +159,7 @@ def evaluate(
         with about_task(task):
             tests = _tests(workload, source, predictor.snapshot.task(task))
             for batch in batched(tests, workload.window):
-                inputs = [_prepare(predictor, sample) for sample in batch]
+                inputs = decode_or_raise(workload.prepare, batch)
                 predictions, truths = predictor.predict_all(inputs), [each.truth for each in batch]
                 evaluation.add(task, predictions, truths)
                 for sample, prepared, made in zip(batch, inputs, predictions, strict=True):
@@ -182,8 +183,3 @@ def _tests(workload: Workload, data: Data, task: Task) -> Iterator[Sample]:
             yield sample
         elif (name := former[sample.truth]) in task.classes:
             yield replace(sample, truth=name)
-
-
-def _prepare(predictor: Predictor, sample: Sample) -> Any:
-    with about(sample.name):
-        return predictor.workload.prepare(sample.load())

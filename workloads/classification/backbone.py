@@ -179,7 +179,8 @@ class ImageBackbone(Backbone):
                 if isinstance(layer, Attention):
                     vars(layer)["fused_attn"] = False
         self.blocks = freeze(copy.deepcopy(self._original), self.device, self.dtype)
-        if not (portable or settings.registers_only):
+        is_top_averaged = settings.registers_only or len(self) <= 4  # see `_feature_blocks`
+        if not (portable or is_top_averaged):
             skip_unread_tokens(self.blocks[-1], settings.prefix_tokens)
         self._mean = 255 * torch.tensor(settings.mean, device=self.device).view(3, 1, 1)
         self._std = 255 * torch.tensor(settings.std, device=self.device).view(3, 1, 1)

@@ -22,8 +22,7 @@ def freeze(blocks: nn.Sequential, device: torch.device, dtype: torch.dtype) -> n
 
 def skip_unread_tokens(top: nn.Module, prefix_tokens: int) -> None:
     """Have a ViT's last MLP run only on the tokens that are pooled: the prefix and the centre."""
-    block = next((layer for layer in top.modules() if type(layer) is Block), None)
-    if block is None or not prefix_tokens:
+    if type(block := next(top.children())) is not Block or not prefix_tokens:
         return
     mlp = block.mlp.forward
 

@@ -30,8 +30,7 @@ from workloads.classifier.folds import (
     data_warnings,
     unvalidated_classes,
 )
-from workloads.errors import ExpertGateError, about
-from workloads.loading import decode_all
+from workloads.loading import decode_or_raise
 from workloads.rows import Rows
 
 EXTENSION_FILE = "extension.safetensors"
@@ -127,13 +126,8 @@ class TaskCache:
 
 def extract(backbone: Backbone, samples: Sequence[Sample]) -> dict[str, Tensor]:
     """Read a batch and run the backbone on it. Return the tensors to cache, by file name."""
-    inputs = []
-    for sample, prepared in decode_all(backbone.prepare, samples):
-        if isinstance(prepared, ExpertGateError):
-            with about(sample.name):
-                raise prepared
-        inputs.append(prepared)
-    return {"inputs": (batch := torch.stack(inputs)), "gate-features": backbone.features(batch)}
+    batch = torch.stack(decode_or_raise(backbone.prepare, samples))
+    return {"inputs": batch, "gate-features": backbone.features(batch)}
 
 
 class ExtensionCache(TaskCache):

@@ -31,8 +31,10 @@ def test_the_blocks_are_the_pretrained_model_and_resume_at_any_depth(name, optio
     backbone = build(name, 56)
     activations = backbone.run(images)
     assert len(backbone) == blocks
-    for depth in range(blocks + 1):
+    for depth in range(1, blocks + 1):
         assert torch.allclose(backbone.top(depth)(activations[-1 - depth]), expected, atol=1e-4)
+    whole = backbone.gate_features([*activations[:-1], expected])
+    assert torch.allclose(backbone.gate_features(activations), whole, atol=1e-4)
 
 
 @pytest.mark.parametrize(
