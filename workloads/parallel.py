@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
-from functools import cache
 
 import torch
 
@@ -16,6 +15,7 @@ MAX_READERS = 8
 """The most inputs that are decoded at once. Each may be a large photo."""
 
 _setting_threads = threading.Lock()
+_pools = threading.local()
 
 
 def torch_pool(workers: int, threads: int, name: str) -> ThreadPoolExecutor:
@@ -66,9 +66,9 @@ def map_ahead[K, T](
     yield from (each.result() for each in pending)
 
 
-@cache
 def _single_threaded(workers: int) -> ThreadPoolExecutor:
-    return torch_pool(workers, 1, "core")
-
-
-os.register_at_fork(after_in_child=_single_threaded.cache_clear)  # a child has none of the threads
+    """Return the calling thread's own pool. A forked child has none of its parent's threads."""
+    pools: dict[str, ThreadPoolExecutor] = vars(_pools)
+    if (key := f"{os.getpid()} {workers}") not in pools:
+        pools[key] = torch_pool(workers, 1, "core")
+    return pools[key]

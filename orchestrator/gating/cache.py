@@ -1,6 +1,7 @@
 """What a router keeps of one store. All that is costly is keyed by file, to outlast commits."""
 
 import logging
+import mmap
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -23,6 +24,9 @@ log = logging.getLogger(__name__)
 
 GATE_BYTES = 1536 << 20
 """The bound on the gates that are loaded on demand, beside the indexes."""
+MAX_GATES = 16_384
+"""The most that are kept, however small, since a process may have only 65,530 memory maps."""
+ALIGNMENT = 64
 
 
 class GateCache:
@@ -80,7 +84,7 @@ class GateCache:
         condition=lambda self: self._lock,
     )
     def _gate(self, form: str, file: str, load: Callable[[], Weights]) -> Weights:
-        return load()
+        return _mapped(load())
 
     def _of(self, version: Version) -> "_Versions":
         """Each namespace has caches of its own, so that a busy one cannot evict another's index."""
@@ -124,5 +128,15 @@ class _Versions:
         return index
 
 
+def _mapped(gate: Weights) -> Weights:
+    """Copy a gate to a memory map. On the heap, evictions leave holes that double its size."""
+    sizes = [-(-tensor.nbytes // ALIGNMENT) * ALIGNMENT for tensor in gate.values()]
+    memory = torch.frombuffer(mmap.mmap(-1, sum(sizes), mmap.MAP_PRIVATE), dtype=torch.uint8)
+    return {
+        name: part.view(tensor.dtype)[: tensor.numel()].view(tensor.shape).copy_(tensor)
+        for (name, tensor), part in zip(gate.items(), memory.split(sizes), strict=True)
+    }
+
+
 def _size(gate: Weights) -> int:
-    return sum(tensor.nbytes for tensor in gate.values())
+    return max(GATE_BYTES // MAX_GATES, sum(tensor.nbytes for tensor in gate.values()))

@@ -8,6 +8,8 @@ from torch import Tensor
 from orchestrator.gating.kinds.base import GateStack
 from orchestrator.gating.routes import TOP_K, Score
 from workloads.errors import ExpertGateError
+from workloads.hardware import CPU
+from workloads.parallel import map_passes
 
 MIN_SHORTLIST = 8
 """The number of gates that are scored first."""
@@ -23,43 +25,36 @@ TopK = list[list[Score] | ExpertGateError]
 
 def refine(features: Tensor, estimates: TopK, gate_of: Callable[[str], GateStack]) -> TopK:
     """Turn each row's sorted estimates into its best few exact scores."""
-    results: TopK = [[] if isinstance(own, list) else own for own in estimates]
-    shortlists = {
-        row: [task for error, task in own if error <= own[0].error + MARGIN]
-        for row, own in enumerate(estimates)
-        if isinstance(own, list)
-    }
+    shortlists = {row: own for row, own in enumerate(estimates) if isinstance(own, list)}
+    scores: dict[int, list[Score]] = {row: [] for row in shortlists}
+    failed: dict[int, ExpertGateError] = {}
 
-    def score(wanted: Mapping[int, Sequence[str]]) -> None:
+    def score_gate(task: str, rows: list[int]) -> None:
+        try:
+            errors = gate_of(task).errors(features[rows])[:, 0].tolist()
+        except ExpertGateError as error:  # a damaged gate fails only the rows that need it
+            failed.update(dict.fromkeys(rows, error.with_traceback(None)))
+            return
+        for row, value in zip(rows, errors, strict=True):
+            scores[row].append(Score(value, task))
+
+    def score(wanted: Mapping[int, Sequence[Score]]) -> None:
         rows_of = defaultdict(list)
-        for row, tasks in wanted.items():
-            for task in tasks:
+        for row, own in wanted.items():
+            for _, task in own:
                 rows_of[task].append(row)
-        for task, rows in rows_of.items():
-            try:
-                errors = gate_of(task).errors(features[rows])[:, 0].tolist()
-            except ExpertGateError as error:  # a damaged gate fails only the rows that need it
-                for row in rows:
-                    results[row] = error.with_traceback(None)
-                continue
-            for row, value in zip(rows, errors, strict=True):
-                if isinstance(own := results[row], list):
-                    own.append(Score(value, task))
+        map_passes(lambda task: score_gate(task, rows_of[task]), list(rows_of), CPU)
 
-    first = {
-        row: [task for _, task in own[:MIN_SHORTLIST]]
-        for row, own in enumerate(estimates)
-        if isinstance(own, list)
-    }
-    score(first)
+    score({row: own[:MIN_SHORTLIST] for row, own in shortlists.items()})
     score(
         {
-            row: shortlists[row][MIN_SHORTLIST:MAX_SHORTLIST]
-            for row, (nearest, *_) in first.items()
-            if isinstance(own := results[row], list) and not _leads(nearest, own)
+            row: [s for s in own[MIN_SHORTLIST:MAX_SHORTLIST] if s.error <= own[0].error + MARGIN]
+            for row, own in shortlists.items()
+            if row not in failed and not _leads(own[0].task, scores[row])
         }
     )
-    return [sorted(own)[:TOP_K] if isinstance(own, list) else own for own in results]
+    results = {row: sorted(own)[:TOP_K] for row, own in scores.items()} | failed
+    return [results.get(row, own) for row, own in enumerate(estimates)]
 
 
 def _leads(task: str, scores: list[Score]) -> bool:

@@ -26,6 +26,16 @@ def test_passes_get_a_core_each_and_other_threads_keep_theirs():
         assert later.submit(torch.get_num_threads).result() == 2
 
 
+def test_two_callers_do_not_share_their_cores():
+    together = threading.Barrier(4, timeout=60)
+
+    def call(_):
+        return map_passes(lambda _: together.wait(), range(2), CPU)
+
+    with ThreadPoolExecutor(2) as callers:
+        assert {place for own in callers.map(call, range(2)) for place in own} == {0, 1, 2, 3}
+
+
 def test_only_files_are_decoded_on_other_threads_and_the_order_holds():
     def decode(loaded):
         if loaded == b"bad":

@@ -37,7 +37,7 @@ class Backbone(ABC):
 
     noun: ClassVar[str]
     """The word for an input, in messages."""
-    batch_size: ClassVar[int] = 4 * BATCH_SIZE
+    batch_size: ClassVar[int] = 2 * BATCH_SIZE
     """The number of inputs to give `features` at once."""
     expert_epochs: ClassVar[int] = 10
     """The epochs that a task's own adapter is trained for."""

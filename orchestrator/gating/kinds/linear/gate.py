@@ -117,7 +117,8 @@ class LinearGate(GateKind):
         # The task's centre goes with the shifts, so that the means are small enough to round.
         rounded, centre = {"encoder": encoder.float()}, gate["means"].mean(0)
         means, shifts = gate["means"] - centre, gate["shifts"] + centre
-        projected_means, projected_shifts = (apply_metric(rounded, x) for x in (means, shifts))
+        projected = apply_metric(rounded, torch.cat([means, shifts]))
+        projected_means, projected_shifts = projected.split([len(means), len(shifts)])
         squares = (means * projected_means).sum(1, True) + (shifts * projected_shifts).sum(1)
         tensors = {
             "encoders": encoder[None],  # [gates, rank, width]
