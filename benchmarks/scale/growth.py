@@ -159,11 +159,11 @@ def _rates(bench: Bench, real: Store, store: Store, pool: GatePool, features: Te
 
 
 def _learning(real: Store, grown: Store, data: Pairs) -> Row:
-    """Time one more `learn` with default settings, from opening the store to the commit."""
+    """Time one more `learn` from opening the store to the commit: of a head, which hides least."""
 
     def learn(store: Store) -> float:
         taken = seconds(
-            lambda: Ensemble.open(store.root).learn({"new": data}, confirm=lambda _: True)
+            lambda: Ensemble.open(store.root).learn({"new": data}, depth=0, confirm=lambda _: True)
         )
         store.rollback(store.version().number - 1)
         return taken
