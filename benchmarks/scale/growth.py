@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from statistics import fmean, median
 
@@ -92,11 +93,15 @@ class _FullScan:
 
     def best(self) -> list[str]:
         kind, tasks = gate_kind(self._store.manifest.gates), self._store.snapshot().tasks
-        for names in batched(list(tasks)[len(self._names) :], STACK):
-            gates = [kind.pack(load_weights(self._store, tasks.gate(name))) for name in names]
-            errors, places = GateStack.concatenate(gates).errors(self._features).min(1)
-            self._best = torch.where(errors < self._least, len(self._names) + places, self._best)
-            self._least, self._names = self._least.minimum(errors), self._names + names
+        new = list(tasks)[len(self._names) :]
+        packed = ((name, kind.pack(load_weights(self._store, tasks.gate(name)))) for name in new)
+        for _, of_one_rank in groupby(packed, lambda each: each[1].tensors["encoders"].shape):
+            for batch in batched(of_one_rank, STACK):
+                names, gates = zip(*batch, strict=True)
+                errors, places = GateStack.concatenate(gates).errors(self._features).min(1)
+                self._best = (len(self._names) + places).where(errors < self._least, self._best)
+                self._least = self._least.minimum(errors)
+                self._names += names
         return [self._names[place] for place in self._best.tolist()]
 
 
