@@ -99,7 +99,8 @@ class _Sweep:
                 client.post(f"{url}/predict", files=files).raise_for_status()
 
             def tensor(batch: list[bytes]) -> None:
-                data = [base64.b64encode(content).decode() for content in batch]
+                is_text = self._inputs.workload == "text"
+                data = [(each if is_text else base64.b64encode(each)).decode() for each in batch]
                 one = {"name": "input", "shape": [len(data)], "datatype": "BYTES", "data": data}
                 client.post(
                     f"{url}/v2/models/ensemble/infer", json={"inputs": [one]}
