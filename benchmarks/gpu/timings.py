@@ -81,10 +81,20 @@ class Timings:
         scan = FullScan(list(map(str, range(MAX_FULL_SCAN))), [stack])
         yield f"{MAX_FULL_SCAN} gates in full", self._rate(BATCH, partial(scan.top_k, features))
 
-        projection = Projection(features[0], torch.randn(features.shape[1], DIMENSIONS))
+        projection = Projection(
+            features[0], torch.randn(features.shape[1], DIMENSIONS), torch.ones(()), features
+        )
         for count in self._size.gates:
             classes = torch.full((count,), CLASSES).split(PAGE * BLOCK)
-            pages = (Means(torch.randn(int(own.sum()), DIMENSIONS), own) for own in classes)
+            pages = (
+                Means(
+                    torch.randn(int(own.sum()), DIMENSIONS),
+                    own,
+                    0.0 * own,
+                    torch.randint(64, own.shape),
+                )
+                for own in classes
+            )
             blocks = [Block([page], device) for page in pages]
             index = MeanIndex(list(map(str, range(count))), blocks, projection)
             work = f"A shortlist of {count:,} gates of {CLASSES} classes"

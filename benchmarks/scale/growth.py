@@ -27,6 +27,7 @@ from orchestrator.gating.cache import GateCache
 from orchestrator.gating.index import ALL_GATES
 from orchestrator.gating.kinds import gate_kind
 from orchestrator.gating.kinds.base import GateStack
+from orchestrator.gating.mean_index import MeanIndex
 from orchestrator.gating.routes import Scope
 from orchestrator.gating.shortlist import refine
 from orchestrator.progress import begin
@@ -109,9 +110,11 @@ def _agreement(store: Store, full_scan: _FullScan, features: Tensor) -> Row:
     """Count how often the shortlist finds the same best gate as a full scan."""
     cache, snapshot = GateCache(Store(store.root), CPU), store.snapshot()
     building = seconds(lambda: cache.index(snapshot.version, ALL_GATES))
-    estimates = cache.index(snapshot.version, ALL_GATES).top_k(features)
-    found = refine(features, [*estimates], lambda task: cache.packed(snapshot.tasks.gate(task)))
-    chosen = [own[0].task for own in found if isinstance(own, list)]
+    index = cache.index(snapshot.version, ALL_GATES)
+    assert isinstance(index, MeanIndex)
+    estimates = dict(enumerate(index.top_k(features)))
+    found = refine(features, estimates, lambda task: cache.packed(snapshot.tasks.gate(task)))
+    chosen = [own[0].task for own in found.values() if isinstance(own, list)]
     agreed = sum(ours == right for ours, right in zip(chosen, full_scan.best(), strict=True))
     return {
         "shortlist agrees": f"{agreed} of {len(chosen)}",

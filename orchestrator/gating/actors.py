@@ -23,9 +23,8 @@ from torch import Tensor
 
 from orchestrator.gating.index import GateIndex, Shard
 from orchestrator.gating.mean_index import MeanIndex
-from orchestrator.gating.router import Router, ShardSearch
-from orchestrator.gating.routes import Route, Scope, Score
-from orchestrator.gating.shortlist import TopK
+from orchestrator.gating.router import Found, Router, ShardSearch
+from orchestrator.gating.routes import Estimate, Route, Scope, Score
 from orchestrator.runtime.code import code_digest
 from orchestrator.runtime.errors import raise_remote
 from orchestrator.runtime.gpus import POOL_SHARE, UNITS, rounded_down, use_reserved_gpu
@@ -103,7 +102,7 @@ class GateActor:
 
     def shard_top_k(
         self, shard: Shard, features: NDArray[Any], versions: Sequence[Version]
-    ) -> TopK:
+    ) -> Found:
         """Return the shard's best gates for each row."""
         search = ShardSearch(partial(self._index, shard=shard))
         return search.top_k(torch.tensor(features), versions)
@@ -134,9 +133,9 @@ class _ScatterGather:
     peers: Actors
     shard: Shard
 
-    def top_k(self, features: Tensor, versions: Sequence[Version]) -> TopK:
+    def top_k(self, features: Tensor, versions: Sequence[Version]) -> Found:
         shards = self._scatter("shard_top_k", features.numpy(), versions)
-        return [_best(row) for row in zip(*shards, strict=True)]
+        return [_merged(list(row)) for row in zip(*shards, strict=True)]
 
     def total_errors(self, version: Version, features: Tensor) -> dict[str, float]:
         shards = self._scatter("shard_totals", version, features.numpy())
@@ -293,9 +292,9 @@ def _load(actors: Actors, version: Version) -> None:
     ray.get(calls, timeout=TIMEOUT_SECONDS)
 
 
-def _best(shards: Sequence[list[Score] | ExpertGateError]) -> list[Score] | ExpertGateError:
+def _merged(shards: Found) -> Sequence[Score | Estimate] | ExpertGateError:
     """Merge one row's best gates from every shard, unless any shard failed."""
-    scores: list[Score] = []
+    scores: list[Score | Estimate] = []
     for found in shards:
         if isinstance(found, ExpertGateError):
             return found

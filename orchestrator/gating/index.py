@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.gating.kinds.base import GateKind, GateStack
-from orchestrator.gating.routes import TOP_K, Score
+from orchestrator.gating.routes import TOP_K, Estimate, Score
 from orchestrator.store.index_files import chunked
 from orchestrator.store.store import Store
 
@@ -53,7 +53,7 @@ class GateIndex(Protocol):
     def tasks(self) -> Sequence[str]:
         """The tasks in the shard."""
 
-    def top_k(self, features: Tensor) -> list[list[Score]]:
+    def top_k(self, features: Tensor) -> Sequence[Sequence[Score | Estimate]]:
         """Return the best few gates for each row of [batch, width] features, best first."""
 
     def total_errors(self, features: Tensor) -> dict[str, float]:

@@ -9,6 +9,7 @@ import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 from weakref import WeakValueDictionary
 
@@ -18,9 +19,10 @@ from torch import Tensor
 
 from orchestrator.gating.index import Shard, nearest_tasks
 from orchestrator.gating.kinds.base import GateKind
-from orchestrator.gating.kinds.linear.statistics import covariance_factor
-from orchestrator.gating.routes import Score
-from orchestrator.gating.shortlist import MARGIN, MAX_SHORTLIST, MIN_SHORTLIST
+from orchestrator.gating.kinds.linear.format1 import is_format_1
+from orchestrator.gating.kinds.linear.statistics import covariance_factor, reconstructed_variance
+from orchestrator.gating.routes import Estimate
+from orchestrator.gating.shortlist import shortlist
 from orchestrator.store.files import prefetch
 from orchestrator.store.index_files import Page, chunked, pages_of, projection_key, read_or_make
 from orchestrator.store.store import Store
@@ -35,9 +37,13 @@ SAMPLE = 64
 POOLED_RANK = 320
 RIDGE = 0.2
 """On the pooled covariance, as a share of the gates' own shrinkage."""
+CAPACITY_WEIGHT = 0.08
+"""A gate that reconstructs more errs less. This share of that is taken off its estimates."""
 BLOCK = 32
 """The mean number of pages that are searched in one call."""
 CHUNK_ROWS = 64
+NEAREST = 512
+"""The number of estimates that a shortlist is chosen from."""
 
 
 class Projection(NamedTuple):
@@ -47,6 +53,9 @@ class Projection(NamedTuple):
     """[width]"""
     axes: Tensor
     """[width, dimensions]"""
+    usual_error: Tensor
+    cells: Tensor
+    """[cells, width]: the centre of each gate that it was fitted to."""
 
     @classmethod
     def fit(cls, gates: Sequence[Weights], shrinkage: float) -> Self:
@@ -65,7 +74,8 @@ class Projection(NamedTuple):
         means = torch.cat([gate["means"] for gate in gates])
         _, axes = _principal(whiten(means - (origin := means.mean(0))), DIMENSIONS)
         usual = torch.stack([gate["usual_error"] for gate in gates]).mean()
-        return cls(origin, whiten(axes.T).T / usual.sqrt())
+        centres = torch.stack([gate["means"].mean(0) for gate in gates])
+        return cls(origin, whiten(axes.T).T / usual.sqrt(), usual, centres)
 
     def __call__(self, features: Tensor) -> Tensor:
         """Project [rows, width] features."""
@@ -88,6 +98,10 @@ class Means:
     """[classes of all gates, dimensions]"""
     classes: Tensor
     """[gates]"""
+    offsets: Tensor
+    """[gates]: what is added to the squared distances."""
+    cells: Tensor
+    """[gates]"""
 
 
 class Block:
@@ -99,13 +113,15 @@ class Block:
         views = self._vectors.split([len(page.vectors) for page in pages])
         for page, view in zip(pages, views, strict=True):
             page.vectors = view  # so that they are in memory once
-        self._squares = self._vectors.float().square().sum(1, keepdim=True).to(dtype)
         classes = torch.cat([page.classes for page in pages])
         self._gates, self._owners = len(classes), torch.repeat_interleave(classes).to(device)
+        self.cells = torch.cat([page.cells for page in pages])
+        offsets = torch.cat([page.offsets for page in pages]).to(device)[self._owners]
+        self._biases = (self._vectors.float().square().sum(1) + offsets).to(dtype)[:, None]
 
     def distances(self, projected: Tensor) -> Tensor:
-        """Return [gates, batch] squared distances to the nearest means, less the inputs' own."""
-        each = torch.addmm(self._squares, self._vectors, projected.to(self._vectors).T, alpha=-2)
+        """Return [gates, batch] estimated errors, less the inputs' squared lengths."""
+        each = torch.addmm(self._biases, self._vectors, projected.to(self._vectors).T, alpha=-2)
         return each.new_full((self._gates, len(projected)), torch.inf).scatter_reduce_(
             0, self._owners[:, None].expand_as(each), each, "amin"
         )
@@ -119,19 +135,17 @@ class MeanIndex:
     blocks: Sequence[Block]
     projection: Projection
 
-    def top_k(self, features: Tensor) -> list[list[Score]]:
+    def top_k(self, features: Tensor) -> list[list[Estimate]]:
         """Return each row's shortlist, nearest first."""
         if not self.tasks:
             return [[] for _ in features]
-        shortlists = []
+        shortlists, cells = [], torch.cat([block.cells for block in self.blocks])
         for chunk in features.split(CHUNK_ROWS):
-            count = min(MAX_SHORTLIST, len(self.tasks))
-            least, gates = self._distances(chunk).topk(count, largest=False)
-            lengths = (least <= least[:, :1] + MARGIN).sum(1).clamp(min=MIN_SHORTLIST).tolist()
-            for own, indices, length in zip(least.tolist(), gates.tolist(), lengths, strict=True):
-                shortlists.append(
-                    list(map(Score, own[:length], map(self.tasks.__getitem__, indices)))
-                )
+            least, gates = self._distances(chunk).topk(min(NEAREST, len(cells)), largest=False)
+            rows = zip(least.tolist(), gates.tolist(), cells[gates.cpu()].tolist(), strict=True)
+            for errors, indices, own_cells in rows:
+                tasks = map(self.tasks.__getitem__, indices)
+                shortlists.append(shortlist(map(Estimate, errors, tasks, own_cells)))
         return shortlists
 
     def total_errors(self, features: Tensor) -> dict[str, float]:
@@ -170,7 +184,7 @@ class MeanIndexBuilder:
             names = list(snapshot.tasks)
             sample = torch.randperm(len(names), generator=torch.Generator().manual_seed(0))[:SAMPLE]
             files = (snapshot.tasks.gate(names[index]) for index in sample)
-            gates = [self._kind.load(load_weights(self._store, file)) for file in files]
+            gates = list(prefetch(self._statistics, files))
             return serialise(Projection.fit(gates, self._kind.settings.shrinkage)._asdict())
 
         if (key := projection_key(snapshot)) not in self._projections:
@@ -184,21 +198,28 @@ class MeanIndexBuilder:
             return block
 
         def means_of(page: Page) -> Means:
-            def project() -> bytes:
-                gates = map(safetensors.torch.load, self._store.get_all(page.gates.values()))
-                means = [gate["means"].clone() for gate in gates]
-                classes = torch.tensor(list(map(len, means)))
-                return serialise(
-                    {"vectors": projection(torch.cat(means)).half(), "classes": classes}
-                )
-
             if not (means := self._pages.get(page.key)):
-                files = self._store.files
-                content = (
-                    read_or_make(files, page.key, project, checksum) if page.last else project()
-                )
+                files, make = self._store.files, partial(self._project, page, projection)
+                content = read_or_make(files, page.key, make, checksum) if page.last else make()
                 means = self._pages[page.key] = Means(**safetensors.torch.load(content))
             return means
 
         block = self._blocks[keys] = Block(list(prefetch(means_of, pages)), self._device)
         return block
+
+    def _project(self, page: Page, projection: Projection) -> bytes:
+        # As lists: small tensors that outlive each gate's large ones would fragment the heap.
+        means, variances = [], []
+        for gate in map(self._statistics, page.gates.values()):
+            means.append(projection(gate["means"]).tolist())
+            variances.append(reconstructed_variance(gate, self._kind.settings.shrinkage))
+        vectors = list(map(torch.tensor, means))
+        offsets = -CAPACITY_WEIGHT * torch.tensor(variances) / projection.usual_error
+        classes = torch.tensor(list(map(len, vectors)))
+        centres = torch.stack([own.mean(0) for own in vectors])
+        cells = torch.cdist(centres, projection(projection.cells)).argmin(1)
+        return serialise(vars(Means(torch.cat(vectors).half(), classes, offsets, cells)))
+
+    def _statistics(self, file: str) -> Weights:
+        gate = load_weights(self._store, file)
+        return self._kind.load(gate) if is_format_1(gate) else gate

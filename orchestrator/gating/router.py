@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from torch import Tensor
 
 from orchestrator.gating.cache import GateCache
 from orchestrator.gating.index import ALL_GATES, NEAREST, FullScan, GateIndex, Shard
-from orchestrator.gating.routes import TOP_K, Route, Scope, Score
-from orchestrator.gating.shortlist import TopK, refine
+from orchestrator.gating.routes import TOP_K, Estimate, Route, Scope, Score
+from orchestrator.gating.shortlist import refine
 from orchestrator.store.locations import PathOrUrl
 from orchestrator.store.store import Store
 from orchestrator.store.versions import Snapshot, Version
@@ -22,11 +22,14 @@ from workloads.base import Weights
 from workloads.errors import ExpertGateError
 from workloads.hardware import best_device
 
+type Found = list[Sequence[Score | Estimate] | ExpertGateError]
+"""For each row, its best gates in an index, best first, or the reason why there are none."""
+
 
 class Search(Protocol):
     """Searches all of a version's gates: one index, or every actor's."""
 
-    def top_k(self, features: Tensor, versions: Sequence[Version]) -> TopK:
+    def top_k(self, features: Tensor, versions: Sequence[Version]) -> Found:
         """Return the best gates for each row, among those of its own version, best first."""
 
     def total_errors(self, version: Version, features: Tensor) -> dict[str, float]:
@@ -107,7 +110,7 @@ class ShardSearch:
 
     index_of: Callable[[Version], GateIndex]
 
-    def top_k(self, features: Tensor, versions: Sequence[Version]) -> TopK:
+    def top_k(self, features: Tensor, versions: Sequence[Version]) -> Found:
         """Score each row on the index of its own version."""
         return _by_group(versions, lambda own, rows: self.index_of(own).top_k(features[rows]))
 
@@ -153,11 +156,15 @@ class _Lookup:
         """Index only these tasks, so that no other's gate is needed."""
         return FullScan(tasks, [self.cache.packed(self.snapshot.task(t).gate) for t in tasks])
 
-    def exact(self, features: Tensor, found: TopK) -> TopK:
+    def exact(self, features: Tensor, found: Found) -> list[list[Score] | ExpertGateError]:
         """Reduce what a search found to each row's best few gates, with their exact errors."""
+        rows: dict[int, Any] = {r: own for r, own in enumerate(found) if isinstance(own, list)}
         if self.cache.is_estimated(self.snapshot):
-            return refine(features, found, lambda task: self.cache.packed(self.file(task)))
-        return [own[:TOP_K] if isinstance(own, list) else own for own in found]
+            rows = refine(features, rows, lambda task: self.cache.packed(self.file(task)))
+        else:
+            rows = {row: own[:TOP_K] for row, own in rows.items()}
+        failed = {r: own for r, own in enumerate(found) if isinstance(own, ExpertGateError)}
+        return [failed.get(row) or rows[row] for row in range(len(found))]
 
     def total_errors(self, features: Tensor) -> dict[str, float]:
         if self.scope.candidates:

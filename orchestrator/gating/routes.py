@@ -33,6 +33,15 @@ class Score(NamedTuple):
     task: str
 
 
+class Estimate(NamedTuple):
+    """An index's estimate of a Score, up to a constant for each input."""
+
+    error: float
+    task: str
+    cell: int
+    """Gates with like class means share one."""
+
+
 class Selection(NamedTuple):
     """The task that answers an input."""
 

@@ -4,13 +4,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from workloads.base import Advance, Augmentation, Data, Extension, GateData, Mapper
+from workloads.base import Advance, Augmentation, Data, Extension, GateData, Mapper, Sample
 from workloads.classifier.backbone import Backbone
 from workloads.classifier.cache import ExtensionCache, TaskCache, extract
 from workloads.classifier.reader import Reader, Samples
 from workloads.errors import ExpertGateError
+from workloads.loading import decode_or_raise
 
 AUGMENTED_SAMPLES = 96
 
@@ -32,7 +32,7 @@ def cache_task(
         count = sum(1 for _ in reader.layout(data).read("train"))
     order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
     chosen, names, fingerprints = set(order[:AUGMENTED_SAMPLES].tolist()), [], []
-    augmented: dict[int, Tensor] = {}
+    to_augment: dict[int, Sample] = {}
 
     def recorded() -> Samples:
         """All is done in one pass, because a second might come in another order."""
@@ -40,13 +40,14 @@ def cache_task(
             names.append(sample.name)
             fingerprints.append(reader.identify(sample).fingerprint)
             if row in chosen and not validation_only:
-                augmented[row] = backbone.augment(sample.load())
+                to_augment[row] = sample
             yield sample, validation_only
 
     extract_all = partial(mapper, lambda workload, batch: extract(workload.backbone, batch))
     classes = extension.mapping.classes if extension else ()
     cache = TaskCache.write(backbone, recorded(), folder, extract_all, advance, classes)
-    rows, by_change = torch.tensor(list(augmented)), torch.stack(list(augmented.values()), 1)
+    rows = torch.tensor(list(to_augment))
+    by_change = torch.stack(decode_or_raise(backbone.augment, to_augment.values()), 1)
     return GateData(
         cache.gate_features,
         cache.labels,

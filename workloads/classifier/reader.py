@@ -1,13 +1,15 @@
 """What the classifier needs in order to read one kind of data."""
 
 from collections.abc import Callable, Iterator
+from itertools import tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from workloads.base import Data, LabelledSample, Sample
 from workloads.classifier.data.layout import Layout
-from workloads.errors import ExpertGateError, about
+from workloads.errors import ExpertGateError
 from workloads.fingerprint import sample_fingerprint
+from workloads.loading import decode_all
 
 Samples = Iterator[tuple[Sample, bool]]
 """Each sample to learn from, and whether it is in the user's validation split."""
@@ -23,14 +25,13 @@ class Reader(NamedTuple):
     content: Callable[[Any], Path | bytes]
     """Gives the file or the bytes that identify what a sample loads."""
 
-    def read_error(self, sample: Sample) -> str | None:
-        """Say why a sample cannot be used, or return None if it can."""
-        try:
-            with about(sample.name):
-                self.check(sample.load())
-        except ExpertGateError as error:
-            return str(error)
-        return None
+    def checked(self, samples: Samples) -> Iterator[tuple[Sample, bool, str | None]]:
+        """Read the samples, and add to each the reason why it cannot be used, if there is one."""
+        first, second = tee(samples)
+        results = decode_all(self.check, (sample for sample, _ in first))
+        for (sample, result), (_, validation_only) in zip(results, second, strict=True):
+            failed = isinstance(result, ExpertGateError)
+            yield sample, validation_only, f"{sample.name}: {result}" if failed else None
 
     def identify(self, sample: Sample) -> LabelledSample:
         """Return a sample's fingerprint and label."""
@@ -39,7 +40,9 @@ class Reader(NamedTuple):
     def training_samples(self, data: Data) -> Samples:
         """Yield the samples to learn from, without those that the user lets be skipped."""
         pairs = learned_samples(self.layout(data))
-        return (pair for pair in pairs if not (data.skip_unreadable and self.read_error(pair[0])))
+        if not data.skip_unreadable:
+            return pairs
+        return ((sample, held) for sample, held, error in self.checked(pairs) if not error)
 
 
 def learned_samples(layout: Layout) -> Samples:

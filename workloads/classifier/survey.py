@@ -26,8 +26,8 @@ def survey(reader: Reader, data: Data, advance: Advance) -> Survey:
     layout, copies = reader.layout(data), _Copies()
     noun = layout.options.kind.noun
     labelled: dict[LabelledSample, str] = {}
-    for sample, validation_only in learned_samples(layout):
-        if error := reader.read_error(sample):
+    for sample, validation_only, error in reader.checked(learned_samples(layout)):
+        if error:
             errors.append(error)
             failed_labels |= {sample.truth} - {None}
         else:

@@ -32,6 +32,7 @@ GATES = GateSettings(
 PADDING = -1
 PASS_TOKENS = 1024
 """The tokens in one forward pass on a CPU, with padding. A GPU takes GPU_FACTOR times as many."""
+MIN_PASS_TOKENS = 128
 CHARACTERS_PER_TOKEN = 32
 """Far more than any language needs. No more of a text is given to the tokenizer."""
 
@@ -151,7 +152,11 @@ class TextBackbone(Backbone):
         lengths, order = (x.tolist() for x in _lengths(ids).sort(descending=True, stable=True))
         budget, start = PASS_TOKENS * (GPU_FACTOR if self.device.type == "cuda" else 1), 0
         while start < len(order):
-            yield sorted(order[start : (start := start + max(1, budget // lengths[start]))])
+            longest = lengths[start]
+            # A small batch has no texts of like length to fill a pass, so it takes several.
+            like = sum(2 * length > longest for length in lengths[start : start + budget])
+            count = min(max(like, MIN_PASS_TOKENS // longest), budget // longest)
+            yield sorted(order[start : (start := start + max(1, count))])
 
     def lengths(self, inputs: Rows, rows: Tensor) -> Tensor:
         """Count each text's tokens."""

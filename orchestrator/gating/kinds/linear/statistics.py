@@ -24,11 +24,16 @@ def encoder_of(gate: Weights, shrinkage: float) -> Tensor:
     return factor / (factor.square().sum(1, keepdim=True) + shrinkage).sqrt()
 
 
+def reconstructed_variance(gate: Weights, shrinkage: float) -> float:
+    """Return the part of its own samples' within-class variance that a gate reconstructs."""
+    variances = covariance_factor(gate).square().sum(1)
+    return float((variances.square() / (variances + shrinkage)).sum())
+
+
 def training_error(gate: Weights, shrinkage: float) -> float:
     """Return the gate's mean unscaled error on its own samples, each from its own class mean."""
-    variances = covariance_factor(gate).square().sum(1)
-    reconstructed = (variances.square() / (variances + shrinkage)).sum()
-    return float(gate["squares"].sum() / gate["counts"].sum() - reconstructed)
+    variance = float(gate["squares"].sum() / gate["counts"].sum())
+    return variance - reconstructed_variance(gate, shrinkage)
 
 
 def apply_metric(gate: Weights, rows: Tensor) -> Tensor:
