@@ -71,6 +71,7 @@ def accuracy(
     order: Annotated[list[int] | None, Option(help="Class orders. Default: 0, 1 and 2.")] = None,
     only: Annotated[list[str] | None, Option(help="Of `growth`: these tasks or tables.")] = None,
     ray: Annotated[bool, Option(help="Learn the streams through Ray, as a user does.")] = True,
+    peers: Annotated[bool, Option(help="Run the other methods on each stream too.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Accuracy, forgetting, rejection and transfer, beside other methods that keep no old data."""
@@ -79,9 +80,9 @@ def accuracy(
     from benchmarks.accuracy.discovery import discovery
     from benchmarks.accuracy.growth import growth
 
-    look_alikes = partial(lifelong.look_alikes, use_ray=ray, orders=order or range(3))
+    look_alikes = partial(lifelong.look_alikes, use_ray=ray, peers=peers, orders=order or range(3))
     parts: dict[Part, Callable[[Path, Path, Progress], Tables]] = {
-        Part.DOMAINS: partial(lifelong.domains, use_ray=ray),
+        Part.DOMAINS: partial(lifelong.domains, use_ray=ray, peers=peers),
         **{name: partial(look_alikes, name) for name in (Part.CIFAR, Part.LETTERS, Part.CARS)},
         Part.FEW_SHOT: small_tasks.few_shot,
         Part.SIBLINGS: small_tasks.siblings,

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, runtime_checkable
 
 from workloads.errors import ExpertGateError
 from workloads.settings import GateSettings, Transfer
@@ -277,6 +277,14 @@ class TrainingSpec(Protocol):
 
     def validate(self) -> float:
         """Score the current weights on held-out data. Higher is better."""
+
+
+@runtime_checkable
+class Splittable(Protocol):
+    """A TrainingSpec whose batches can be split, so that each core takes a part."""
+
+    def split(self, batch: Any) -> list[tuple[Any, float]]:
+        """Return each part with its share, by which the parts' losses add up to the batch's."""
 
 
 @dataclass(frozen=True)

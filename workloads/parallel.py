@@ -9,7 +9,7 @@ from contextvars import copy_context
 
 import torch
 
-MIN_ROWS_PER_CORE = 8
+MIN_ROWS_PER_CORE = 7
 """A smaller forward pass is slower on a core of its own than as part of one on all of them."""
 MAX_READERS = 8
 """The most inputs that are decoded at once. Each may be a large photo."""

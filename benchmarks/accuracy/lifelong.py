@@ -27,9 +27,9 @@ COLOUR_PHOTOS = ["aircraft", "airliners", "birds", "cars", "flowers", "groceries
 OURS, CEILING = "Expert Gate", "One adapter, trained on all tasks at once"
 
 
-def domains(data: Path, root: Path, progress: Progress, use_ray: bool) -> Tables:
+def domains(data: Path, root: Path, progress: Progress, use_ray: bool, peers: bool) -> Tables:
     stream = image_tasks(data)
-    tables = _compare("Domains", stream, root, progress, use_ray)
+    tables = _compare("Domains", stream, root, progress, use_ray, peers)
     begin(progress, "leaving tasks out, and damaging images")
     probes = Probes(root, stream)
     left_out = probes.left_out()
@@ -40,7 +40,13 @@ def domains(data: Path, root: Path, progress: Progress, use_ray: bool) -> Tables
 
 
 def look_alikes(
-    source: str, data: Path, root: Path, progress: Progress, use_ray: bool, orders: Sequence[int]
+    source: str,
+    data: Path,
+    root: Path,
+    progress: Progress,
+    use_ray: bool,
+    peers: bool,
+    orders: Sequence[int],
 ) -> Tables:
     """One data set's classes, dealt into tasks in each of several random orders.
 
@@ -54,7 +60,7 @@ def look_alikes(
     accuracies: dict[str, dict[int, float]] = defaultdict(dict)
     for order in orders:
         stream, store = whole.split(parts, order), root / f"order {order}"
-        measured = _compare(title, stream, store, progress, use_ray, adapted_only=order > 0)
+        measured = _compare(title, stream, store, progress, use_ray, peers, adapted_only=order > 0)
         if order == 0:
             measured[f"{title}: methods"].append(_ceiling(whole, root / "ceiling", progress))
             tables = measured
@@ -92,6 +98,7 @@ def _compare(
     root: Path,
     progress: Progress,
     use_ray: bool,
+    peers: bool,
     adapted_only: bool = False,
 ) -> Tables:
     ensemble = Ensemble.create(root, image_size=IMAGE_SIZE, progress=progress)
@@ -100,7 +107,8 @@ def _compare(
     probes = Probes(root, stream)
     versions = [in_process.evaluate(root, stream)] if adapted_only else probes.after_each_task()
     ours = [[task["accuracy"] for task in metrics["tasks"].values()] for metrics in versions]
-    results = [Result(OURS, {}, ours), *run_peers(stream, _backbone(root), progress, adapted_only)]
+    results = [Result(OURS, {}, ours)]
+    results += run_peers(stream, _backbone(root), progress, adapted_only) if peers else []
     methods = {f"{title}: methods": list(map(_summary, results))}
     if adapted_only:
         return methods

@@ -16,8 +16,10 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from orchestrator.learning.checkpoints import Checkpoint
 from orchestrator.progress import Progress, begin
-from workloads.base import FitResult, TrainingSpec, Weights
+from workloads.base import FitResult, Splittable, TrainingSpec, Weights
 from workloads.errors import ExpertGateError
+from workloads.hardware import CPU
+from workloads.parallel import map_passes
 
 log = logging.getLogger(__name__)
 
@@ -136,20 +138,33 @@ class TrainingLoop:
         model = objective
         if self.workers > 1:  # some backbones keep layers that only their classifier would use
             model = DistributedDataParallel(objective, find_unused_parameters=True)
+        split = spec.split if self.workers == 1 and isinstance(spec, Splittable) else None
         resumed = f", resumed after epoch {run.epoch}" if run.epoch else ""
         advance = begin(self._progress, spec.title + resumed, steps - first)
 
         for epoch in range(run.epoch, spec.epochs):
             totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
             for batch in spec.batches(epoch, self._rank, self.workers):
-                terms = model(batch)
                 optimizer.zero_grad()
-                torch.stack(list(terms.values())).sum().backward()
+                terms = _backward(model, split(batch) if split else [(batch, 1)])
                 nn.utils.clip_grad_norm_(objective.parameters(), MAX_GRADIENT_NORM)
                 optimizer.step()
                 schedule.step()
                 for name, term in terms.items():
-                    totals[name] = totals[name] + term.detach()  # reading it would stall a GPU
+                    totals[name] = totals[name] + term  # reading it would stall a GPU
                 advance(1)
             run.latest = {"weights": objective.state_dict(), "optimizer": optimizer.state_dict()}
             yield self.broadcast({name: float(total) / length for name, total in totals.items()})
+
+
+def _backward(model: nn.Module, parts: list[tuple[Any, float]]) -> dict[str, Tensor]:
+    """Add up the gradients of a batch's parts, each with its share, and return the loss terms."""
+
+    def run(part: tuple[Any, float]) -> dict[str, Tensor]:
+        batch, share = part
+        terms = {name: share * term for name, term in model(batch).items()}
+        torch.stack(list(terms.values())).sum().backward()
+        return terms
+
+    results = map_passes(run, parts, CPU)
+    return {name: torch.stack([own[name].detach() for own in results]).sum() for name in results[0]}

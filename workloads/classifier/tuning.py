@@ -17,6 +17,7 @@ from workloads.classifier.batch_size import BASE_BATCH, device_batch, global_bat
 from workloads.classifier.branches import Branch
 from workloads.classifier.cache import TaskCache
 from workloads.classifier.head import ValidationResult, validate_logits
+from workloads.parallel import cores_for
 
 log = logging.getLogger(__name__)
 
@@ -179,6 +180,13 @@ class Tuning:
         inputs = examples.inputs(backbone, self._cache, indices)
         labels = examples.labels[indices].to(backbone.device, non_blocking=True)
         return backbone.lower(inputs, self._branch.depth, generator), labels
+
+    def split(self, batch: tuple[list[Tensor], Tensor]) -> list[tuple[Any, float]]:
+        """Split a batch evenly among the cores, if it is large enough for that to be faster."""
+        lower, labels = batch
+        count = cores_for(len(labels), self._branch.backbone.device)
+        parts = zip(*(each.tensor_split(count) for each in [*lower, labels]), strict=True)
+        return [((inputs, own), len(own) / len(labels)) for *inputs, own in parts]
 
     def validate(self) -> float:
         """Return the branch's validation score."""

@@ -6,7 +6,7 @@ from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert
 from tests.support import agree, glyphs, learn_here, stripes, write_folders
 from workloads.classification.augmentations import random_crops
-from workloads.classifier import backbone
+from workloads.classifier import backbone, tuning
 from workloads.classifier.tuning import distillation_loss
 
 
@@ -89,3 +89,12 @@ def test_experts_train_and_answer_in_either_precision(learned_copy, monkeypatch,
     learn_here(learned_copy, "new", glyphs("I8", 8), parent="digits", transfer="lwf", depth=3)
     metrics = Ensemble.open(learned_copy).evaluate({"new": glyphs("I8", 10, seed=1)})
     assert metrics["oracle_accuracy"] >= 0.9
+
+
+def test_a_batch_that_is_split_among_cores_trains_as_a_whole_one_does(blank, monkeypatch):
+    losses = []
+    for cores in (1, 3):
+        monkeypatch.setattr(tuning, "cores_for", lambda *_, cores=cores: cores)
+        task = learn_here(blank, "digits", glyphs("B8", 10), agree, depth=1, replace=True)
+        losses.append(task.losses["task"])
+    assert losses[0] == pytest.approx(losses[1], rel=0.02)
