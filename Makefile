@@ -1,15 +1,19 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 READY := .venv/.ready
 
-.PHONY: demo test lint install constraints
+.PHONY: demo test test-system lint install constraints
 
 demo: $(READY)
 	$(BIN)/expertgate demo
 	@echo "To put expertgate on your PATH: . $(BIN)/activate"
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+	$(PYTEST) -m "not system"
+
+test-system: $(READY)
+	$(PYTEST) -m system
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from huggingface_hub import hf_hub_download
 
 from workloads.classification.backbone import BackboneOptions
@@ -11,6 +12,7 @@ from workloads.classification.backbone import BackboneOptions
 ABSENT = ("ray", "av", "fastapi", "uvicorn", "playwright")
 
 
+@pytest.mark.system
 def test_it_runs_with_neither_ray_nor_a_network(tmp_path):
     for name in ABSENT:
         (tmp_path / f"{name}.py").write_text("raise ModuleNotFoundError('not on this machine')")

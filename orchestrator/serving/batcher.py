@@ -1,9 +1,10 @@
 """Decodes uploads, and gathers inputs from concurrent requests into batches for the Engine."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ from workloads.parallel import torch_pool
 SMALL_BYTES = 16 << 20
 MEDIUM_BYTES = 128 << 20
 MEDIUM_THREADS = 4
+PATIENCE, MAX_PATIENCE = 0.05, 0.02
+"""How long a batch waits for another input: a share of the last one's time, and in seconds."""
 
 
 class Decoder:
@@ -76,6 +79,7 @@ class Batcher:
         # Uncapped, one large batch holds most callers while the other thread runs tiny ones.
         self._max_batch = BATCH_SIZE // concurrency
         self._queue: FairQueue[_Request] = FairQueue()
+        self._filling = asyncio.Lock()
         self._sharing = torch_pool(concurrency, max(1, cores // concurrency), "model")
         self._alone, self._running = torch_pool(1, cores, "lone-model"), 0
         # For batches that wait for an expert to load. Threads start only as they are needed.
@@ -99,21 +103,32 @@ class Batcher:
 
     async def _run_batches(self) -> None:
         run = asyncio.get_running_loop().run_in_executor
+        patience = 0.0
         while True:
-            requests = await self._queue.take(self._max_batch)
+            requests = await self._fill_batch(patience)
             # A caller may have given up.
             if not (batch := [request for request in requests if not request.result.done()]):
                 continue
             inputs = [request.prepared for request in batch]
             rounds = self._engine.predict(inputs, [request.query for request in batch])
             is_alone = not self._running and len(batch) == 1
-            self._running += 1
+            self._running, start = self._running + 1, time.monotonic()
             # Later rounds wait for experts to load, so they must not hold up the next batch.
             threads = self._alone if is_alone else self._sharing
             if await run(threads, _deliver, batch, islice(rounds, 1)) < len(batch):
                 self._waiting_threads.submit(_deliver, batch, rounds)
             self._running -= 1
             del rounds  # it holds the batch's activations
+            patience = 0 if is_alone else min(MAX_PATIENCE, PATIENCE * (time.monotonic() - start))
+
+    async def _fill_batch(self, patience: float) -> list[_Request]:
+        """Wait for one input, and then for more while they come under `patience` seconds apart."""
+        async with self._filling:
+            requests = await self._queue.take(self._max_batch)
+            with suppress(TimeoutError):
+                while patience and (room := self._max_batch - len(requests)):
+                    requests += await asyncio.wait_for(self._queue.take(room), patience)
+            return requests
 
 
 def _deliver(batch: Sequence[_Request], rounds: Iterator[Results]) -> int:

@@ -10,6 +10,7 @@ from workloads.registry import find_workload
 pytestmark = pytest.mark.ray
 
 
+@pytest.mark.system
 def test_a_demo_learns_evaluates_and_serves(tmp_path):
     command = ["demo", "--workload", "thoughts", "--json"]
     stages = json_lines(run(*command, cwd=tmp_path))

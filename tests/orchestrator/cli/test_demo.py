@@ -4,6 +4,7 @@ from tests.support import json_lines, run
 
 
 @pytest.mark.ray
+@pytest.mark.system
 def test_the_demo_learns_evaluates_serves_and_leaves_a_store(tmp_path):
     stages = json_lines(run("demo", "--json", cwd=tmp_path))
     *learned, evaluation, answer, review, extended, new_answer, files = (

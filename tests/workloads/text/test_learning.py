@@ -133,6 +133,7 @@ def test_the_command_reads_options_and_standard_input(cli, learned, monkeypatch)
 
 
 @pytest.mark.ray
+@pytest.mark.system
 def test_the_demo_closes_the_loop_on_ray(tmp_path):
     stages = json_lines(run("demo", "--workload", "text", "--json", cwd=tmp_path))
     stages = {name: result for stage in stages for name, result in stage.items()}
