@@ -21,7 +21,7 @@ from workloads.classification.backbone import ImageBackbone
 from workloads.classification.workload import Classification
 
 BATCH_SIZES = (8, 16, 32, 64, 128)
-BARE_IMAGES = 384
+BARE_IMAGES = 256
 
 
 class Case(NamedTuple):

@@ -17,9 +17,9 @@ from orchestrator.progress import begin
 from workloads.batching import batched
 from workloads.reading.images import to_pixels
 
-ROUNDS = 5
-IMAGES = 512
-AVALANCHE_IMAGES = 8
+ROUNDS = 15
+IMAGES = 256
+AVALANCHE_IMAGES = 2
 
 
 def throughput(bench: Bench) -> Tables:
@@ -27,7 +27,7 @@ def throughput(bench: Bench) -> Tables:
     images = [case.image for case in bench.cases]
     turns = batched(cycle(images), IMAGES)
     peer = _avalanche([len(task["classes"]) for task in ensemble.tasks()])
-    ensemble.predict(images[-2 * IMAGES :])  # loads the experts, and the reranker's caches
+    ensemble.predict(images[-4 * IMAGES :])  # loads the experts, and the reranker's caches
     peer(images[:1])
 
     dtype, batch = bench.best_bare
