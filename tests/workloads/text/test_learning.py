@@ -36,8 +36,9 @@ def test_texts_are_routed_and_a_strange_one_is_unknown(learned, demo):
     assert ensemble.predict(pd.DataFrame({"text": [LIGHTS]}))[0]["task"] == "home"
 
 
-def test_a_text_is_never_taken_for_a_path(learned, demo):
-    ensemble, path = Ensemble.open(learned), str(demo.example)
+def test_a_text_is_never_taken_for_a_path(learned, demo, monkeypatch):
+    monkeypatch.chdir(demo.example.parent)  # the whole path may have more tokens than are read
+    ensemble, path = Ensemble.open(learned), demo.example.name
     assert [each["text"] for each in ensemble.predict([path], text=path)] == [path, path]
     assert "for a text, use `text=" in ensemble.predict(PARCEL * 20)[0]["error"]
 
