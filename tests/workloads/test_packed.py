@@ -14,7 +14,7 @@ def test_a_packed_layer_gives_a_plain_ones_output_and_gradients(gelu):
     torch.manual_seed(0)
     dtype, linear, gain = best_dtype(CPU), nn.Linear(48, 80).requires_grad_(False), torch.rand(80)
     inputs = [torch.randn(shape) / 3 for shape in [(3, 5, 48), (4, 48), (80, 4)]]
-    (packed := PackedLinear(linear, gain, gelu, dtype)).name = "layer"
+    (packed := PackedLinear(linear, dtype, gain, gelu)).name = "layer"
 
     def plain(x, down, up):
         y = (linear(x) + x @ down.T @ up.T) * gain

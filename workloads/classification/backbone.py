@@ -178,7 +178,7 @@ class ImageBackbone(Backbone):
             for layer in self._original.modules():
                 if isinstance(layer, Attention):
                     vars(layer)["fused_attn"] = False
-        self.blocks = freeze(copy.deepcopy(self._original), self.device, self.dtype)
+        self.blocks = freeze(copy.deepcopy(self._original), self.device, self.dtype, self.is_packed)
         is_top_averaged = settings.registers_only or len(self) <= 4  # see `_feature_blocks`
         if not (portable or is_top_averaged):
             skip_unread_tokens(self.blocks[-1], settings.prefix_tokens)

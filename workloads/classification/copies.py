@@ -32,7 +32,7 @@ class CopiedBranch(Branch):
 
     def for_inference(self) -> Self:
         """Freeze the branch in place. It cannot be trained or saved afterwards."""
-        freeze(self.blocks, self.backbone.device, self.backbone.dtype)
+        freeze(self.blocks, self.backbone.device, self.backbone.dtype, self.backbone.is_packed)
         return self.requires_grad_(False)
 
     def last_activation(self, first: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Optimises frozen blocks for inference, with fused and prepacked layers on bfloat16 CPUs."""
+"""Optimises frozen blocks for inference, with fused and prepacked layers on CPUs."""
 
 import torch
 from timm.layers import Attention, LayerScale, Mlp
@@ -7,16 +7,18 @@ from torch import Tensor, nn
 
 from workloads.classification.features import centre
 from workloads.classifier.adapters import make_adaptable
-from workloads.classifier.packed import PackedLinear, can_pack
+from workloads.classifier.packed import PackedLinear
 
 
-def freeze(blocks: nn.Sequential, device: torch.device, dtype: torch.dtype) -> nn.Sequential:
+def freeze(
+    blocks: nn.Sequential, device: torch.device, dtype: torch.dtype, pack: bool
+) -> nn.Sequential:
     """Convert blocks for inference, in place. They can no longer be copied or saved."""
     blocks.requires_grad_(False)
-    if can_pack(device, dtype):
+    if pack:
         for name, block in blocks.named_modules():
             if type(block) is Block:
-                _pack(block, name)
+                _pack(block, name, dtype)
     return make_adaptable(blocks.to(device, dtype))
 
 
@@ -36,16 +38,16 @@ def skip_unread_tokens(top: nn.Module, prefix_tokens: int) -> None:
     block.mlp.forward = forward
 
 
-def _pack(block: Block, prefix: str) -> None:
+def _pack(block: Block, prefix: str, dtype: torch.dtype) -> None:
     """Fuse a standard ViT block's linear layers with their GELU or LayerScale."""
     if type(attention := block.attn) is Attention and type(mlp := block.mlp) is Mlp:
         gelu = type(mlp.act) is nn.GELU and mlp.act.approximate == "none"
         layers = {
-            "attn.qkv": PackedLinear(attention.qkv),
-            "attn.proj": PackedLinear(attention.proj, _gain(block.ls1)),
-            "mlp.fc1": PackedLinear(mlp.fc1, gelu=gelu),
+            "attn.qkv": PackedLinear(attention.qkv, dtype),
+            "attn.proj": PackedLinear(attention.proj, dtype, _gain(block.ls1)),
+            "mlp.fc1": PackedLinear(mlp.fc1, dtype, gelu=gelu),
             "mlp.act": nn.Identity() if gelu else mlp.act,
-            "mlp.fc2": PackedLinear(mlp.fc2, _gain(block.ls2)),
+            "mlp.fc2": PackedLinear(mlp.fc2, dtype, _gain(block.ls2)),
             "ls1": nn.Identity(),
             "ls2": nn.Identity(),
         }

@@ -11,6 +11,7 @@ from torch import Tensor
 from workloads.base import Encoding, SavedExpert
 from workloads.batching import BATCH_SIZE
 from workloads.classifier.adapters import Adapter, Segment, load_adapter
+from workloads.classifier.packed import can_pack
 from workloads.hardware import best_device, best_dtype
 from workloads.parallel import cores_for, map_passes
 from workloads.rows import Rows
@@ -48,6 +49,7 @@ class Backbone(ABC):
         """A `portable` backbone runs in float32 on the CPU, as an exported model does."""
         self.device = torch.device("cpu") if portable else best_device()
         self.dtype = torch.float32 if portable else best_dtype(self.device)
+        self.is_packed = not portable and can_pack(self.device, self.dtype)
 
     @abstractmethod
     def __len__(self) -> int:

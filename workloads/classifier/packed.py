@@ -1,4 +1,4 @@
-"""A frozen linear layer that is faster on CPUs with bfloat16, and still takes adapters."""
+"""A frozen linear layer that is faster on CPUs than a plain one, and still takes adapters."""
 
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,8 @@ BATCH_SIZE_HINT = 256
 
 def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether PackedLinear runs on this device, at this precision."""
-    return device.type == "cpu" and dtype == torch.bfloat16
+    has_kernels = dtype == torch.bfloat16 or torch.cpu.get_capabilities().get("avx2", False)
+    return device.type == "cpu" and has_kernels and torch.backends.mkldnn.is_available()
 
 
 class PackedLinear(nn.Module):
@@ -28,11 +29,7 @@ class PackedLinear(nn.Module):
     """Its name in an adapter."""
 
     def __init__(
-        self,
-        linear: nn.Module,
-        gain: Tensor | None = None,
-        gelu: bool = False,
-        dtype: torch.dtype = torch.bfloat16,
+        self, linear: nn.Module, dtype: torch.dtype, gain: Tensor | None = None, gelu: bool = False
     ):
         super().__init__()
         assert isinstance(linear, nn.Linear)
@@ -41,10 +38,11 @@ class PackedLinear(nn.Module):
         self._bias = None if linear.bias is None else (linear.bias * scale).to(dtype)
         self._gain = None if gain is None else gain.to(dtype)
         self._gelu = gelu
+        self._is_fused = not gelu or dtype == torch.bfloat16  # in float32, torch's GELU is faster
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the layer, and any adapters that are in use."""
-        if not (x.requires_grad or is_adapted(self.name)):
+        if self._is_fused and not (x.requires_grad or is_adapted(self.name)):
             return _linear(x, self._weight, self._bias, self._gelu)
         rows = x.flatten(0, -2)
         y: Tensor = (

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from workloads.base import Encoding, Weights
 from workloads.classifier.adapters import Segment, applying, make_adaptable, new_adapter
 from workloads.classifier.backbone import GPU_FACTOR, Backbone, Trainable
-from workloads.classifier.packed import PackedLinear, can_pack
+from workloads.classifier.packed import PackedLinear
 from workloads.classifier.workload import KNOWN_QUANTILE
 from workloads.rows import Rows
 from workloads.settings import GateSettings, Settings
@@ -99,13 +99,13 @@ class TextBackbone(Backbone):
         self._tokenizer.encode_special_tokens = True  # so "[SEP]" in a text is only text
         config = AutoConfig.for_model(**json.loads(_to_text(tensors.pop("config"))))
         # On short texts, plain matrix products beat torch's fused attention in bfloat16 on a CPU.
-        is_packed = can_pack(self.device, self.dtype)
-        attention = {"attn_implementation": "eager"} if is_packed else {}
+        is_eager = self.is_packed and self.dtype == torch.bfloat16
+        attention = {"attn_implementation": "eager"} if is_eager else {}
         self._original = Encoder(AutoModel.from_config(config, **attention))
         self._original.load_state_dict(tensors)
         self._encoder = copy.deepcopy(self._original).to(self.device)
-        if is_packed:
-            _pack(self._encoder)
+        if self.is_packed:
+            _pack(self._encoder, self.dtype)
         make_adaptable(self._encoder).model.to(self.dtype)
 
     def __len__(self) -> int:
@@ -211,7 +211,7 @@ def _to_text(tensor: Tensor) -> str:
     return tensor.numpy().tobytes().decode()
 
 
-def _pack(encoder: Encoder) -> None:
+def _pack(encoder: Encoder, dtype: torch.dtype) -> None:
     """Pack the linear layers of BERT and its near copies, and fuse the GELU of each."""
     config = encoder.model.config
     if config.model_type not in ("bert", "mpnet", "roberta", "xlm-roberta"):
@@ -219,7 +219,7 @@ def _pack(encoder: Encoder) -> None:
     for name, layer in list(encoder.named_modules()):
         if type(layer) is nn.Linear:
             gelu = name.endswith(".intermediate.dense") and config.hidden_act == "gelu"
-            encoder.set_submodule(name, packed := PackedLinear(layer, gelu=gelu))
+            encoder.set_submodule(name, packed := PackedLinear(layer, dtype, gelu=gelu))
             packed.name = name
             if gelu:
                 encoder.set_submodule(
