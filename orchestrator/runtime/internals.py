@@ -222,16 +222,18 @@ def local_cpus() -> int:
 
 
 class TrainRun:
-    """A TorchTrainer's run that does not block, forms no process group and needs no dashboard."""
+    """A Ray Train run that does not block, forms no process group and needs no dashboard."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        """Start it, with the arguments of TorchTrainer."""
-        from ray.train.backend import BackendConfig
-        from ray.train.torch import TorchTrainer
+        """Start it, with the arguments of TorchTrainer.
+
+        It uses that class's base, whose controller need not import torch.
+        """
         from ray.train.v2._internal.constants import get_env_vars_to_propagate
         from ray.train.v2._internal.execution.controller import TrainController
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-        class Trainer(TorchTrainer):
+        class Trainer(DataParallelTrainer):
             def _create_default_callbacks(self) -> list[Any]:
                 """The cleaner would take 12 s to find no dashboard, and no job has data sets."""
                 unused = [
@@ -246,7 +248,6 @@ class TrainRun:
                 return SimpleNamespace(error=None, settings=settings)
 
         trainer: Any = Trainer(*arguments, **options)
-        trainer.backend_config = BackendConfig()  # which also spares the controller importing torch
         self._settings = trainer.fit().settings  # they own the objects that the workers will fetch
         controller: Any = ray.remote(TrainController)
         self._controller = controller.options(
