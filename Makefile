@@ -3,6 +3,9 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 READY := .venv/.ready
 
+# The tests start hundreds of processes. Without cached bytecode, each takes a second longer.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-system lint install constraints
 
 demo: $(READY)
