@@ -42,10 +42,13 @@ class Router:
     An actor passes a `Search` of the other actors' shards as well as its own.
     """
 
-    def __init__(self, root: PathOrUrl) -> None:
-        """Reads nothing yet: in an actor, a store that cannot be read would look like a crash."""
+    def __init__(self, root: PathOrUrl, opened: Store | None = None) -> None:
+        """Reads nothing yet: in an actor, a store that cannot be read would look like a crash.
+
+        If the process has `opened` the store, its log is not read a second time.
+        """
         self._root, self._device = root, best_device()
-        self._cache: GateCache | None = None
+        self._cache = opened and GateCache(opened, self._device)
 
     def load(self, version: Version) -> None:
         """Index this version's gates ahead of use."""

@@ -122,7 +122,7 @@ class Learner:
         self, old: Snapshot, data: GateData, gate: FittedGate
     ) -> dict[str, float]:
         """Score the validation data on the old gates. Returns the most related tasks first."""
-        self._options.check(set(old.tasks))
+        self._options.check(old.tasks)
         if not old.tasks:
             return {}
         rows = validation_mask(data.folds).nonzero()[:, 0]
@@ -130,7 +130,8 @@ class Learner:
         totals = self._backend.gates.total_errors(old.version, features, self._options.parent)
         related = {
             task: relatedness(gate.validation_error, total / len(features))
-            for total, task in sorted((totals[task], task) for task in totals.keys() & old.tasks)
+            for total, task in sorted(zip(totals.values(), totals, strict=True))
+            if task in old.tasks
         }
         log.info("Relatedness to the old tasks: %s", nearest(related))
         return related

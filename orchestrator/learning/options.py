@@ -1,5 +1,6 @@
 """The options of `learn`."""
 
+from collections.abc import Collection
 from itertools import compress
 from typing import Any, Literal, Self
 
@@ -42,7 +43,7 @@ class LearnOptions(ReadOptions):
         depth = 0 if self.depth == 0 else None
         return self.model_copy(update=unused | {"extend": True, "depth": depth})
 
-    def check(self, tasks: set[str]) -> None:
+    def check(self, tasks: Collection[str]) -> None:
         """Raise if the options conflict with each other, or with the possible parents."""
         unused = [self.replace, self.depth, self.parent, self.transfer != "auto", self.tune > 1]
         names = compress(["replace", "depth", "parent", "transfer", "tune"], unused)

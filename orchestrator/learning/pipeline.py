@@ -114,7 +114,7 @@ def _extend_tasks(
 ) -> Iterator[TaskRecord]:
     """Extend each named task. One whose data has nothing new is yielded as `unchanged`."""
     before = context.snapshot()
-    options.check(set(before.tasks))
+    options.check(before.tasks)
     hint = f"; name the data with NAME=PATH, or leave out {option('extend')} for a new task"
     for old in [before.task(name, hint) for name in sources]:
         with about_task(old.name):
