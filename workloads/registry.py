@@ -1,5 +1,6 @@
 """Finds workloads by name among the installed packages."""
 
+from functools import cache
 from importlib.metadata import entry_points
 
 from workloads.base import Workload
@@ -14,6 +15,7 @@ def workload_names() -> list[str]:
     return sorted(entry_points(group=GROUP).names)
 
 
+@cache  # looking reads every installed package's metadata
 def find_workload(name: str) -> type[Workload]:
     """Import the workload class that is registered under this name."""
     for entry in entry_points(group=GROUP, name=name):

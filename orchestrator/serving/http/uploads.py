@@ -9,14 +9,23 @@ from urllib.parse import parse_qs
 from fastapi import HTTPException, Request
 from pydantic import Field, ValidationError
 from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartParser
 
 from orchestrator.inference.options import PredictOptions
-from orchestrator.serving.http.limits import MAX_INPUTS, check_inputs, check_text_body
+from orchestrator.serving.http.limits import (
+    MAX_BODY_BYTES,
+    MAX_INPUTS,
+    check_inputs,
+    check_text_body,
+)
 from orchestrator.serving.service import Upload
 from workloads.reading.objects import opens_an_object
 from workloads.settings import Settings
 
 FORM, JSON = "application/x-www-form-urlencoded", "application/json"
+
+# By default, a part of over 1 MiB is written to disk, only to be read back at once.
+MultiPartParser.spool_max_size = MAX_BODY_BYTES
 
 
 class PredictQuery(PredictOptions):
