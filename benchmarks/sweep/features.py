@@ -4,9 +4,12 @@ import base64
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+
+from requests import Request
 
 from benchmarks.scale.actor_per_gate import seconds
 from benchmarks.sweep.floors import Floors
@@ -15,10 +18,13 @@ from benchmarks.tables import Row, Tables
 from orchestrator import Ensemble
 from orchestrator.progress import Progress, begin
 from orchestrator.serving.client import session
+from workloads.base import Json
 from workloads.batching import batched
 
 REQUEST_BYTES = 32 << 20
 REQUEST_INPUTS = 64
+HEADS: Sequence[str] = ("--depth", "0", "--yes")
+STEPS = 50
 
 
 def sweep(data: Path, scratch: Path, progress: Progress, only: Sequence[str] | None) -> Tables:
@@ -41,32 +47,20 @@ class _Sweep:
         )
         self._copy = shutil.copytree(folder / "store", folder / "copy")
         """The store that the commands use."""
+        self._floors = Floors(folder / "store", inputs.files)
+        self._named = [f"{name}={path}" for name, path in inputs.tasks.items()]
 
     def rows(self) -> Iterator[Row]:
         inputs, ensemble, folder = self._inputs, self._ensemble, self._folder
-        files, named = inputs.files, [f"{name}={path}" for name, path in inputs.tasks.items()]
-        # A classifier's adapters are left out: the accuracy benchmark times them.
-        depth, flags = (0, ["--depth", "0", "--yes"]) if inputs.extension else (None, [])
-        learn = partial(ensemble.learn, depth=depth, confirm=lambda _: True)
-        learning = seconds(partial(learn, *named))
-        floors, samples = (
-            Floors(folder / "store", files),
-            sum(t["samples"] for t in ensemble.tasks()),
-        )
-        starts = {has_model: floors.start(has_model) for has_model in (True, False)}
+        files, named = inputs.files, self._named
+        yield from self._learning()
+        floors, both = self._floors, self._both
 
-        def both(
-            feature: str, count: int | None, floor: float, python: float, *command: object
-        ) -> Iterator[Row]:
-            yield _row(feature, "Python", count, python, floor)
-            yield _row(feature, "CLI", count, self._command(*command), floor + starts[bool(count)])
-
-        yield from both("learn", samples, floors.model(samples), learning, "learn", *named, *flags)
         ensemble.predict(files[:1])
         for some in (files[:1], files):
             taken = seconds(partial(ensemble.predict, *some))
             yield from both("predict", len(some), floors.model(len(some)), taken, "predict", *some)
-        yield from self._served(floors)
+        yield from self._served()
 
         tests = ensemble.evaluate(*named)["samples"]
         taken = seconds(partial(ensemble.evaluate, *named))
@@ -81,41 +75,66 @@ class _Sweep:
             yield from both(
                 "discover", count, floors.model(count), taken, "discover", more, "--output", groups
             )
-            taken = seconds(partial(learn, task, extend=True))
+            taken = seconds(partial(ensemble.learn, task, extend=True, depth=0, confirm=_agree))
             yield from both(
-                "extend", count, floors.model(count), taken, "learn", task, "--extend", *flags
+                "extend", count, floors.model(count), taken, "learn", task, "--extend", *HEADS
             )
         yield from both("check", None, floors.checksums(), seconds(ensemble.check), "check")
-        taken = seconds(partial(ensemble.gc, confirm=lambda _: True))
-        yield from both("gc", None, floors.listing(), taken, "gc", "--yes")
+        taken = seconds(partial(ensemble.gc, confirm=_agree))
+        yield from both("gc", None, floors.checksums(), taken, "gc", "--yes")
 
-    def _served(self, floors: Floors) -> Iterator[Row]:
+    def _learning(self) -> Iterator[Row]:
+        """A classifier learns heads, since the accuracy benchmark times its adapters."""
+        is_classifier, named = bool(self._inputs.extension), self._named
+        options: Json = {"depth": 0} if is_classifier else {"options": {"steps": STEPS}}
+        times, samples = [time.perf_counter()], []
+        for task in self._ensemble.iter_learn(*named, confirm=_agree, **options):
+            times.append(time.perf_counter())
+            samples.append(task["samples"])
+        if is_classifier:
+            floor, flags = self._floors.model(sum(samples)), HEADS
+        else:
+            blank = shutil.copytree(self._copy, self._folder / "floor")
+            floor = self._floors.training(blank, self._inputs.tasks, options)
+            flags = ("--set", f"steps={STEPS}")
+        taken = times[-1] - times[0]
+        yield from self._both("learn", sum(samples), floor, taken, "learn", *named, *flags)
+        if samples[1:]:
+            taken, floor = times[-1] - times[-2], self._floors.model(samples[-1])
+            yield _row("learn a further task", "Python", samples[-1], taken, floor)
+
+    def _served(self) -> Iterator[Row]:
+        """Requests are made ready first, so that the client's encoding is not timed."""
         contents = [file.read_bytes() for file in self._inputs.files]
         size = min(REQUEST_INPUTS, REQUEST_BYTES // max(map(len, contents)))
         with self._ensemble.serve(port=0) as url, session() as client:
 
-            def multipart(batch: list[bytes]) -> None:
-                files = [("file", ("input", content)) for content in batch]
-                client.post(f"{url}/predict", files=files).raise_for_status()
+            def multipart(batch: list[bytes]) -> Request:
+                return Request("POST", f"{url}/predict", files=[("file", each) for each in batch])
 
-            def tensor(batch: list[bytes]) -> None:
+            def tensor(batch: list[bytes]) -> Request:
                 is_text = self._inputs.workload == "text"
                 data = [(each if is_text else base64.b64encode(each)).decode() for each in batch]
                 one = {"name": "input", "shape": [len(data)], "datatype": "BYTES", "data": data}
-                client.post(
-                    f"{url}/v2/models/ensemble/infer", json={"inputs": [one]}
-                ).raise_for_status()
+                return Request("POST", f"{url}/v2/models/ensemble/infer", json={"inputs": [one]})
 
-            senders: dict[str, Callable[[list[bytes]], None]] = {
-                "HTTP": multipart,
-                "Open Inference": tensor,
-            }
-            multipart(contents[:: max(1, len(contents) // size)][:size])
-            for name, send in senders.items():
-                alone = min(seconds(partial(send, contents[:1])) for _ in range(3))
-                yield _row("predict", name, 1, alone, floors.model(1))
-                taken = sum(seconds(partial(send, batch)) for batch in batched(contents, size))
-                yield _row("predict", name, len(contents), taken, floors.model(len(contents)))
+            def send(request: Request) -> float:
+                ready = client.prepare_request(request)
+                return seconds(lambda: client.send(ready).raise_for_status())
+
+            send(multipart(contents[:: max(1, len(contents) // size)][:size]))
+            for name, make in {"HTTP": multipart, "Open Inference": tensor}.items():
+                alone = min(send(make(contents[:1])) for _ in range(3))
+                yield _row("predict", name, 1, alone, self._floors.model(1))
+                taken = sum(send(make(batch)) for batch in batched(contents, size))
+                yield _row("predict", name, len(contents), taken, self._floors.model(len(contents)))
+
+    def _both(
+        self, feature: str, count: int | None, floor: float, python: float, *command: object
+    ) -> Iterator[Row]:
+        yield _row(feature, "Python", count, python, floor)
+        start = self._floors.model_start if count else self._floors.start
+        yield _row(feature, "CLI", count, self._command(*command), floor + start)
 
     def _command(self, *arguments: object) -> float:
         command = [
@@ -127,6 +146,10 @@ class _Sweep:
             str(self._copy),
         ]
         return seconds(partial(subprocess.run, command, check=True, capture_output=True))
+
+
+def _agree(loss: object) -> bool:
+    return True
 
 
 def _row(feature: str, interface: str, inputs: int | None, taken: float, floor: float) -> Row:

@@ -3,75 +3,77 @@
 import hashlib
 import subprocess
 import sys
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks.scale.actor_per_gate import seconds
 from benchmarks.speed.bench import bare_pass
+from orchestrator.context import Context
+from orchestrator.learning.backends import local_backend
+from orchestrator.learning.options import LearnOptions
+from orchestrator.learning.pipeline import learn_tasks
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert, load_workload
-from workloads.base import Data
+from workloads.base import Data, Json
 from workloads.batching import BATCH_SIZE
 from workloads.classification.workload import Classification
 
 LIBRARIES = {"classification": "timm", "text": "transformers.models.bert.modeling_bert"}
-SAMPLE = 64
 
 
 class Floors:
     """Each is in seconds."""
 
     def __init__(self, root: Path, files: list[Path]) -> None:
-        self._store, self._files = Store(root), files[:: max(1, len(files) // SAMPLE)]
+        self._store, self._files = Store(root), files[:: max(1, len(files) // BATCH_SIZE)]
         self._workload = load_workload(self._store)
 
     def model(self, inputs: int) -> float:
-        """Decoding on all cores, and the bare backbone or, where there is none, one expert."""
-        decoding, alone, in_bulk = self._costs
-        return (
-            decoding + alone
-            if inputs == 1
-            else inputs * (decoding / torch.get_num_threads() + in_bulk)
-        )
+        """Decoding on all cores, and the bare backbone or, where there is none, one expert.
 
-    def start(self, has_model: bool) -> float:
-        """Starting Python, with the model's library if a command needs it."""
-        library = LIBRARIES.get(self._store.manifest.workload, "torch") if has_model else "json"
-        return seconds(
-            lambda: subprocess.run([sys.executable, "-c", f"import {library}"], check=True)
-        )
+        It is timed afresh for each call, since a shared machine's speed drifts.
+        """
+        files = self._files[: 1 if inputs == 1 else BATCH_SIZE]
+        decoding = seconds(partial(self._decode, files)) / len(files)
+        run = self._pass(self._decode(files))
+        passing = min(seconds(run) for _ in range(3 if inputs == 1 else 2)) / len(files)
+        return inputs * (decoding / min(inputs, torch.get_num_threads()) + passing)
+
+    def training(self, blank: Path, tasks: Mapping[str, Path], options: Json) -> float:
+        """The same gradient descent, in this process and with no Ray."""
+        context, parsed = Context(blank), LearnOptions(**options)
+        learned = learn_tasks(context, tasks, parsed, start_backend=local_backend)
+        return seconds(partial(list, learned))
+
+    @cached_property
+    def start(self) -> float:
+        """Starting Python."""
+        return _importing("json")
+
+    @cached_property
+    def model_start(self) -> float:
+        """The same, with the model's library."""
+        return _importing(LIBRARIES.get(self._store.manifest.workload, "torch"))
 
     def checksums(self) -> float:
         files = self._store.files
         return seconds(lambda: [hashlib.sha256(files.read(key)) for key in files.walk()])
 
-    def listing(self) -> float:
-        return seconds(self._store.files.walk)
+    def _decode(self, files: list[Path]) -> list[Any]:
+        samples = (next(iter(self._workload.inputs(Data(file.read_bytes())))) for file in files)
+        return [self._workload.prepare(sample.load()) for sample in samples]
 
-    @cached_property
-    def _costs(self) -> tuple[float, float, float]:
-        workload, prepared = self._workload, []
+    def _pass(self, prepared: list[Any]) -> Callable[[], object]:
+        workload, store = self._workload, self._store
+        if isinstance(workload, Classification):
+            return bare_pass(workload.backbone, workload.backbone.dtype, len(prepared))
+        expert = workload.expert(load_expert(store, next(iter(store.snapshot().tasks.values()))))
+        return lambda: expert.answer(workload.encode(prepared), torch.arange(len(prepared)))
 
-        def decode() -> None:
-            for file in self._files:
-                [sample] = workload.inputs(Data(file.read_bytes()))
-                prepared.append(workload.prepare(sample.load()))
 
-        decoding = seconds(decode) / len(prepared)
-        expert = workload.expert(
-            load_expert(self._store, next(iter(self._store.snapshot().tasks.values())))
-        )
-
-        def each(count: int) -> float:
-            def answer() -> object:
-                return expert.answer(workload.encode(prepared[:count]), torch.arange(count))
-
-            run: Callable[[], object] = answer
-            if isinstance(workload, Classification):
-                run = bare_pass(workload.backbone, workload.backbone.dtype, count)
-            return min(seconds(run) for _ in range(3)) / count
-
-        return decoding, each(1), each(min(BATCH_SIZE, len(prepared)))
+def _importing(library: str) -> float:
+    return seconds(partial(subprocess.run, [sys.executable, "-c", f"import {library}"], check=True))

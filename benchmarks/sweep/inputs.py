@@ -29,14 +29,14 @@ class Inputs(NamedTuple):
     """More samples of the first task."""
 
 
-def images(data: Path, folder: Path, size: int) -> Inputs:
+def images(data: Path, folder: Path, size: int, every: int = 1) -> Inputs:
     styles = pacs(data)
     tasks = {name: styles[name] for name in ("photo", "sketch")}
     return _classes(
         "classification",
         {"image_size": size},
         folder,
-        {name: (task.train, task.test) for name, task in tasks.items()},
+        {name: (task.train[::every], task.test[::every]) for name, task in tasks.items()},
         styles["art_painting"].train,
         ".jpg",
     )
@@ -67,7 +67,7 @@ def demo(data: Path, folder: Path, workload: str) -> Inputs:
 
 KINDS: dict[str, Callable[[Path, Path], Inputs]] = {
     "112 px": partial(images, size=112),
-    "224 px": partial(images, size=224),
+    "224 px": partial(images, size=224, every=3),
     "12 MP": photos,
     "text": texts,
     **{name: partial(demo, workload=name) for name in ("video", "factors", "thoughts")},
