@@ -6,17 +6,20 @@ READY := .venv/.ready
 # The tests start hundreds of processes. Without cached bytecode, each takes a second longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-system lint install constraints
+.PHONY: demo test test-system test-multinode lint install constraints
 
 demo: $(READY)
 	$(BIN)/expertgate demo
 	@echo "To put expertgate on your PATH: . $(BIN)/activate"
 
 test: $(READY)
-	$(PYTEST) -m "not system"
+	$(PYTEST) -m "not system and not multinode"
 
 test-system: $(READY)
 	$(PYTEST) -m system
+
+test-multinode: $(READY)
+	$(PYTEST) -m multinode
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -25,7 +25,7 @@ from orchestrator.runtime.workers import acquire_workers
 from tests.cluster.support import JOB_PATH, placements, served, submit
 from tests.support import encoded, eventually, shapes
 
-pytestmark = [pytest.mark.ray, pytest.mark.system]
+pytestmark = [pytest.mark.ray, pytest.mark.multinode]
 
 ROOT = Path(__file__).parents[2]
 IDLE_SECONDS = 15

@@ -13,7 +13,7 @@ from orchestrator.runtime.cluster import connected
 from orchestrator.runtime.launcher import private_ray
 from orchestrator.store.store import Store
 
-pytestmark = [pytest.mark.ray, pytest.mark.system]
+pytestmark = [pytest.mark.ray, pytest.mark.multinode]
 
 CODE = "gcs://_ray_pkg_0123456789abcdef.zip"
 

@@ -27,7 +27,7 @@ from orchestrator.serving.sizing import plan_replicas
 from tests.cluster.support import placements
 from tests.support import encoded, eventually, shapes, stars, waves
 
-pytestmark = [pytest.mark.ray, pytest.mark.system]
+pytestmark = [pytest.mark.ray, pytest.mark.multinode]
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 REPLICAS, GPUS = (1, 2, 3, 4, 5), (None, 0.25, 0.5, 1)

@@ -30,12 +30,14 @@ def label_of_a_triangle(url):
 
 
 @pytest.mark.ray
+@pytest.mark.system
 def test_serve_run_serves_from_the_config(cluster, learned, tmp_path):
     with served(cluster, learned, tmp_path, "127.0.0.1") as url:
         assert label_of_a_triangle(url) == "triangle"
 
 
 @pytest.mark.ray
+@pytest.mark.system
 def test_serve_deploy_serves_from_the_config(learned, tmp_path):
     with private_ray(jobs=True) as cluster:
         verb = ("deploy", "--address", f"http://{cluster.dashboard}")
@@ -44,6 +46,7 @@ def test_serve_deploy_serves_from_the_config(learned, tmp_path):
 
 
 @pytest.mark.ray
+@pytest.mark.system
 def test_a_config_that_names_another_host_is_refused_without_a_key(cluster, learned, tmp_path):
     # The system reads 127.1 as loopback and the product does not, so no port is really opened.
     with served(cluster, learned, tmp_path, "127.1") as url:

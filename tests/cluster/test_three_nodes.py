@@ -24,7 +24,7 @@ from orchestrator.store.store import Store
 from tests.cluster.support import BIN, JOB_PATH, descendants, submit
 from tests.support import eventually, glyphs, json_lines, learn_here, upload
 
-pytestmark = [pytest.mark.ray, pytest.mark.system]
+pytestmark = [pytest.mark.ray, pytest.mark.multinode]
 
 
 @pytest.fixture(scope="module")

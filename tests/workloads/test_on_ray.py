@@ -7,10 +7,9 @@ from orchestrator import Ensemble, ExpertGateError
 from tests.support import json_lines, program, run
 from workloads.registry import find_workload
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.system]
 
 
-@pytest.mark.system
 def test_a_demo_learns_evaluates_and_serves(tmp_path):
     command = ["demo", "--workload", "thoughts", "--json"]
     stages = json_lines(run(*command, cwd=tmp_path))

@@ -15,6 +15,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "own-workload.md"
 
 
 @pytest.mark.ray
+@pytest.mark.system
 def test_it_is_installed_learned_and_served(tmp_path, monkeypatch):
     for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL):
         (tmp_path / name).write_text(text)

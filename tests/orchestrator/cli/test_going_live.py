@@ -8,6 +8,7 @@ from tests.support import glyphs, write_folders
 
 
 @pytest.mark.ray
+@pytest.mark.system
 def test_pin_extend_compare_and_roll_back(cli, learned_copy, data, cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("EXPERTGATE_STORE", str(learned_copy))
     assert cli("pin", 3)[1] == "Version 4: pin to version 3.\nTo undo it: expertgate unpin\n"

@@ -13,7 +13,7 @@ from orchestrator import Ensemble, ExpertGateError
 from orchestrator.data.scratch import cache_root
 from tests.support import agree, encoded, glyphs, json_lines, run, shapes, stripes, write_folders
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.system]
 
 
 def test_a_new_process_searches_and_learns_by_lwf_and_another_predicts(

@@ -30,7 +30,7 @@ from tests.support import (
     write_folders,
 )
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.system]
 
 
 @contextmanager

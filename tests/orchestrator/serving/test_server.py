@@ -64,6 +64,7 @@ def kill_replicas():
 
 
 @pytest.mark.ray
+@pytest.mark.system
 def test_under_load_the_ensemble_changes_and_loses_a_gate_actor_with_no_wrong_answer(
     learned_copy, cluster
 ):
@@ -101,6 +102,7 @@ def test_under_load_the_ensemble_changes_and_loses_a_gate_actor_with_no_wrong_an
 
 
 @pytest.mark.ray
+@pytest.mark.system
 def test_a_lone_replica_listens_again_after_it_is_killed(learned, cluster):
     def replicas():
         with suppress(requests.ConnectionError):
@@ -117,6 +119,7 @@ def test_a_lone_replica_listens_again_after_it_is_killed(learned, cluster):
 
 
 @pytest.mark.ray
+@pytest.mark.system
 def test_a_killed_replica_comes_back_at_the_sound_version_and_load_adds_another(
     learned_copy, cluster
 ):
@@ -148,6 +151,7 @@ def test_a_killed_replica_comes_back_at_the_sound_version_and_load_adds_another(
 
 
 @pytest.mark.ray
+@pytest.mark.system
 def test_serve_takes_a_version_and_passes_on_its_replicas_log(learned, cluster, request):
     logger, handler = logging.getLogger("orchestrator"), logging.StreamHandler(log := io.StringIO())
     request.addfinalizer(partial(logger.setLevel, logger.level))

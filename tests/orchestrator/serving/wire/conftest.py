@@ -17,7 +17,11 @@ def served(learned, tmp_path_factory):
     return Ensemble.open(root, at=4)
 
 
-@pytest.fixture(scope="package", params=[1, 2], ids=["direct", "through the proxy"])
+@pytest.fixture(
+    scope="package",
+    params=[1, pytest.param(2, marks=pytest.mark.system)],
+    ids=["direct", "through the proxy"],
+)
 def url(served, cluster, request):
     ensemble = Ensemble.open(served.path, at=4, address=cluster, gate_actors=2)
     with pytest.MonkeyPatch.context() as patch:
