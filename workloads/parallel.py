@@ -29,7 +29,10 @@ def torch_pool(workers: int, threads: int, name: str) -> ThreadPoolExecutor:
             (restore := threading.Thread(target=torch.set_num_threads, args=[default])).start()
             restore.join()
 
-    return ThreadPoolExecutor(workers, name, limit_threads)
+    # All start now. One that started later could lend its limit to a thread of the caller's.
+    pool, started = ThreadPoolExecutor(workers, name, limit_threads), threading.Barrier(workers)
+    list(pool.map(lambda _: started.wait(), range(workers)))
+    return pool
 
 
 def cores_for(rows: int, device: torch.device) -> int:

@@ -8,7 +8,7 @@ from workloads.base import Sample
 from workloads.errors import ExpertGateError
 from workloads.hardware import CPU
 from workloads.loading import decode_all
-from workloads.parallel import map_passes
+from workloads.parallel import map_passes, torch_pool
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +24,13 @@ def test_passes_get_a_core_each_and_other_threads_keep_theirs():
     assert map_passes(lambda _: torch.get_num_threads(), range(1), CPU) == [2]
     with ThreadPoolExecutor(1) as later:
         assert later.submit(torch.get_num_threads).result() == 2
+
+
+def test_a_new_pool_does_not_limit_a_thread_that_starts_just_after_its_first_work():
+    for _ in range(100):
+        with torch_pool(2, 1, "test") as pool, ThreadPoolExecutor(1) as later:
+            assert list(pool.map(lambda _: torch.get_num_threads(), range(2))) == [1, 1]
+            assert later.submit(torch.get_num_threads).result() == 2
 
 
 def test_two_callers_do_not_share_their_cores():
