@@ -240,7 +240,7 @@ class TrainRun:
                     "DatasetsCallback",
                     *["PlacementGroupCleanerCallback"] * (not dashboard_url()),
                 ]
-                callbacks: list[Any] = super()._create_default_callbacks()  # type: ignore[misc]
+                callbacks: list[Any] = super()._create_default_callbacks()
                 return [each for each in callbacks if type(each).__name__ not in unused]
 
             def _initialize_and_run_controller(self, **settings: Any) -> Any:
