@@ -41,7 +41,8 @@ class Exchange(BaseHTTPRequestHandler):
         for start in range(0, len(body[:cut_at]), 1 << 16):
             self.wfile.write(body[start : start + (1 << 16)])
             time.sleep(pause)
-        self.close_connection = cut_at is not None
+        # After a whole reply, the client may already be sending its next request.
+        self.close_connection = len(body[:cut_at]) < len(body)
 
     def refuse(self, status, code, message):
         xml = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"

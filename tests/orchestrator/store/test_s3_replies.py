@@ -97,11 +97,11 @@ def test_folders_made_in_the_console_change_nothing(learned, data, prefix):
 
 
 @pytest.mark.parametrize(
-    "trouble", [{"pause": 0.1}, {"cut_at": 1 << 17}], ids=["slow link", "dropped connections"]
+    "trouble", [{"pause": 0.2}, {"cut_at": 1 << 17}], ids=["slow link", "dropped connections"]
 )
 def test_a_large_file_arrives_over_a_bad_link(prefix, tmp_path, monkeypatch, trouble):
     Bucket(prefix).write("large", content := os.urandom(3 << 20))
-    monkeypatch.setattr(buckets, "READ_TIMEOUT", timedelta(seconds=1))
+    monkeypatch.setattr(buckets, "READ_TIMEOUT", timedelta(seconds=2))
     monkeypatch.setattr(buckets, "RETRY_TIMEOUT", timedelta(0))  # after which obstore gives up
     monkeypatch.setattr(downloads, "RANGE_BYTES", 1 << 20)
     with faulty_s3(lambda exchange: exchange.reply(*exchange.forward(), **trouble)) as seen:
