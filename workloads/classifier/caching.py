@@ -12,7 +12,8 @@ from workloads.classifier.reader import Reader, Samples
 from workloads.errors import ExpertGateError
 from workloads.loading import decode_or_raise
 
-AUGMENTED_SAMPLES = 96
+AUGMENTED_SAMPLES = (24, 96)
+"""The fewest and the most. Between them it is half, so two augmentations cost one more pass."""
 
 
 def cache_task(
@@ -31,7 +32,8 @@ def cache_task(
     else:
         count = sum(1 for _ in reader.layout(data).read("train"))
     order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
-    chosen, names, fingerprints = set(order[:AUGMENTED_SAMPLES].tolist()), [], []
+    fewest, most = AUGMENTED_SAMPLES
+    chosen, names, fingerprints = set(order[: min(max(fewest, count // 2), most)].tolist()), [], []
     to_augment: dict[int, Sample] = {}
 
     def recorded() -> Samples:

@@ -1,5 +1,6 @@
 import random
 
+import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -61,6 +62,14 @@ def test_augmentations_match_their_samples_though_the_data_reshuffles(blank, tmp
     grey = samples.augmentations[0]
     nearest = torch.cdist(grey.features, samples.features[torch.arange(16)]).argmin(1)
     assert nearest.tolist() == grey.rows.tolist() == list(range(16))
+
+
+@pytest.mark.parametrize(("images", "augmented"), [(20, 20), (30, 24), (60, 30), (200, 96)])
+def test_half_of_the_samples_are_augmented_within_bounds(blank, tmp_path, images, augmented):
+    workload = load_workload(Store(blank))
+    data = Data(shapes(images // 2))
+    samples = workload.cache(data, tmp_path, lambda _: None, in_process(workload))
+    assert [len(each.features) for each in samples.augmentations] == [augmented] * 2
 
 
 def test_an_image_in_two_classes_is_reported():
