@@ -104,7 +104,7 @@ class Context:
         from workloads.hardware import allowing_gpu
 
         with allowing_gpu(self._may_use_gpu):
-            return Router(self.store.root, self.store)
+            return Router(self.store)
 
     def snapshot(self) -> Snapshot:
         """Return the version in use: `at`, or else the latest."""

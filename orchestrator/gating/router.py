@@ -42,13 +42,11 @@ class Router:
     An actor passes a `Search` of the other actors' shards as well as its own.
     """
 
-    def __init__(self, root: PathOrUrl, opened: Store | None = None) -> None:
-        """Reads nothing yet: in an actor, a store that cannot be read would look like a crash.
-
-        If the process has `opened` the store, its log is not read a second time.
-        """
-        self._root, self._device = root, best_device()
-        self._cache = opened and GateCache(opened, self._device)
+    def __init__(self, store: Store | PathOrUrl) -> None:
+        """A location is opened only on use, since an error here would look like a crashed actor."""
+        self._device = best_device()
+        self._root = store.root if isinstance(store, Store) else store
+        self._cache = GateCache(store, self._device) if isinstance(store, Store) else None
 
     def load(self, version: Version) -> None:
         """Index this version's gates ahead of use."""
