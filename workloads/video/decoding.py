@@ -40,7 +40,7 @@ def last_frames(source: Path | bytes, count: int) -> list[Image.Image]:
     """Return the last `count` frames, decoding only from the last key frame that precedes them."""
     with _opened(source) as stream:
         groups: deque[list[av.Packet[Any]]] = deque()
-        buffered, max_packets = 0, MAX_DECODED_PIXELS // max(stream.width * stream.height, 10**5)
+        buffered, max_packets = 0, MAX_DECODED_PIXELS // max(_pixels(stream), 10**5)
         for packet in stream.container.demux(stream):
             if packet.is_keyframe or not groups:
                 groups.append([])
@@ -61,7 +61,7 @@ def decoded_bytes(content: bytes) -> int:
     """Estimate the peak memory of `last_frames` from the header. Return 0 if it is unreadable."""
     try:
         with _opened(content) as stream:
-            return len(content) + BYTES_PER_PIXEL * int(stream.width * stream.height)
+            return len(content) + BYTES_PER_PIXEL * _pixels(stream)
     except ExpertGateError:
         return 0
 
@@ -83,6 +83,10 @@ def _opened(source: Path | bytes) -> Iterator[Any]:
             f"The video cannot be read ({cause}). Give a valid MP4, MOV, MKV, WebM, AVI, MPEG or "
             f"GIF file, of at most {MAX_PIXELS // 10**6} megapixels."
         ) from None
+
+
+def _pixels(stream: av.VideoStream) -> int:
+    return stream.codec_context.width * stream.codec_context.height
 
 
 def _upright(frame: av.VideoFrame) -> Image.Image:
