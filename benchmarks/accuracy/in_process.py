@@ -1,5 +1,6 @@
 """`learn` without Ray, for benchmarks that make many stores. The results are the same."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,18 @@ from orchestrator.store.store import Store
 def learn(
     root: PathOrUrl, stream: Stream, progress: Progress = silent, **options: Any
 ) -> list[TaskRecord]:
-    """Learn the tasks, in a new store if there is none, and agree to any loss."""
+    """Learn the tasks, in a new store if there is none."""
     if not Store.exists(root):
         Ensemble.create(root, image_size=IMAGE_SIZE)
-    context, data = Context(root, progress=progress), {name: t.train for name, t in stream.items()}
-    tasks = learn_tasks(
-        context, data, LearnOptions(**options), lambda _: True, start_backend=local_backend
-    )
+    return learn_sources(root, {name: t.train for name, t in stream.items()}, progress, **options)
+
+
+def learn_sources(
+    root: PathOrUrl, sources: Mapping[str, Any], progress: Progress = silent, **options: Any
+) -> list[TaskRecord]:
+    """Learn data of any workload, and agree to any loss."""
+    context, parsed = Context(root, progress=progress), LearnOptions(**options)
+    tasks = learn_tasks(context, sources, parsed, lambda _: True, start_backend=local_backend)
     return list(tasks)
 
 

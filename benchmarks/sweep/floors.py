@@ -10,12 +10,9 @@ from typing import Any
 
 import torch
 
+from benchmarks.accuracy.in_process import learn_sources
 from benchmarks.scale.actor_per_gate import seconds
 from benchmarks.speed.bench import bare_pass
-from orchestrator.context import Context
-from orchestrator.learning.backends import local_backend
-from orchestrator.learning.options import LearnOptions
-from orchestrator.learning.pipeline import learn_tasks
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_expert, load_workload
 from workloads.base import Data, Json
@@ -38,16 +35,15 @@ class Floors:
         It is timed afresh for each call, since a shared machine's speed drifts.
         """
         files = self._files[: 1 if inputs == 1 else BATCH_SIZE]
-        decoding = seconds(partial(self._decode, files)) / len(files)
-        run = self._pass(self._decode(files))
+        prepared: list[Any] = []
+        decoding = seconds(lambda: prepared.extend(self._decode(files))) / len(files)
+        run = self._pass(prepared)
         passing = min(seconds(run) for _ in range(3 if inputs == 1 else 2)) / len(files)
         return inputs * (decoding / min(inputs, torch.get_num_threads()) + passing)
 
     def training(self, blank: Path, tasks: Mapping[str, Path], options: Json) -> float:
         """The same gradient descent, in this process and with no Ray."""
-        context, parsed = Context(blank), LearnOptions(**options)
-        learned = learn_tasks(context, tasks, parsed, start_backend=local_backend)
-        return seconds(partial(list, learned))
+        return seconds(partial(learn_sources, blank, tasks, **options))
 
     @cached_property
     def start(self) -> float:
