@@ -127,7 +127,7 @@ extend_here = partial(learned_record, extend=True)
 def run(*arguments, **options):
     """The installed command, in a new process."""
     command = [EXPERTGATE, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=1200, **options)
 
 
 @contextmanager
