@@ -2,8 +2,10 @@
 
 import shutil
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import groupby
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean, median
 
@@ -32,6 +34,7 @@ from orchestrator.gating.routes import Scope
 from orchestrator.gating.shortlist import refine
 from orchestrator.progress import begin
 from orchestrator.runtime.cluster import connected
+from orchestrator.store.locations import PathOrUrl
 from orchestrator.store.store import Store
 from orchestrator.store.tensors import load_weights
 from workloads.batching import batched
@@ -58,12 +61,14 @@ def scale(bench: Bench, scratch: Path, new_task: Pairs, sizes: Sequence[int] = S
         begin(bench.progress, f"{size} tasks")
         synthesiser.grow_to(size)
         costs.append({"tasks": size} | _agreement(store, full_scan, features))
+        with connected(None):
+            costs[-1] |= _costs(store, GatePool(store.root, 1), features)
         for actors in ACTORS if size == max(sizes) else ACTORS[:1]:
-            with connected(None):
-                pool, row = GatePool(store.root, actors), {"tasks": size, "actors": actors}
-                if actors == 1:
-                    costs[-1] |= _costs(store, pool, features)
-                rates.append(row | _rates(bench, real, store, pool, features))
+            # In a new process, whose memory is a user's and not that of making all these gates.
+            with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                roots, images = (real.root, store.root), [case.image for case in bench.cases]
+                row = process.submit(_rates, *roots, actors, images, features).result()
+            rates.append({"tasks": size, "actors": actors} | row)
             begin(bench.progress, str(rates[-1]))
         learning.append({"tasks": size} | _learning(real, store, new_task))
         begin(bench.progress, f"{costs[-1]} {learning[-1]}")
@@ -144,23 +149,25 @@ def _costs(store: Store, pool: GatePool, features: Tensor) -> Row:
     } | latencies(lambda batch: pool.route(batch, [Scope(version)] * len(batch)), features)
 
 
-def _rates(bench: Bench, real: Store, store: Store, pool: GatePool, features: Tensor) -> Row:
+def _rates(
+    real: PathOrUrl, root: PathOrUrl, count: int, images: list[bytes], features: Tensor
+) -> Row:
     """Time `predict`, alternating with the 14 tasks alone, which also use a gate actor.
 
     The gates are first warmed up on the inputs that are not timed.
     """
-    images, scope = [case.image for case in bench.cases], Scope(store.version())
-    parts = features[ROUNDS * IMAGES :].split(IMAGES)
-    routing = [seconds(partial(pool.route, x, [scope] * len(x))) / len(x) for x in parts]
-    grown = Ensemble.open(store.root, gate_actors=len(pool.actors))
-    grown.predict(images[-IMAGES:])
-    actors = sorted(each_megabytes("GateActor"), reverse=True)
-    memory = {"gate actor, MB": actors[0], "each other, MB": max(actors[1:], default=None)}
-    memory["all, MB"] = megabytes()
-    with grown.connect(), Ensemble.open(real.root).connect() as few:
-        few.predict(images[-IMAGES:])
-        turns = list(batched(images, IMAGES))[:ROUNDS]
-        times = [[seconds(partial(e.predict, turn)) for e in (few, grown)] for turn in turns]
+    with Ensemble.open(root, gate_actors=count).connect() as grown:
+        pool, scope = GatePool(root, count), Scope(Store(root).version())
+        parts = features[ROUNDS * IMAGES :].split(IMAGES)
+        routing = [seconds(partial(pool.route, x, [scope] * len(x))) / len(x) for x in parts]
+        grown.predict(images[-IMAGES:])
+        actors = sorted(each_megabytes("GateActor"), reverse=True)
+        memory = {"gate actor, MB": actors[0], "each other, MB": max(actors[1:], default=None)}
+        memory["all, MB"] = megabytes()
+        with Ensemble.open(real).connect() as few:
+            few.predict(images[-IMAGES:])
+            turns = list(batched(images, IMAGES))[:ROUNDS]
+            times = [[seconds(partial(e.predict, turn)) for e in (few, grown)] for turn in turns]
     at_14, here = map(sum, zip(*times, strict=True))
     rates = {"images a second": ROUNDS * IMAGES / here, "over 14 tasks'": at_14 / here}
     return rates | {"routing an image, ms": 1000 * median(routing[-3:])} | memory
