@@ -109,7 +109,7 @@ class Probes:
         return rows
 
     def _predictor(self, version: int) -> Predictor:
-        return Predictor(self._store.snapshot(version), Router(self._store.root), self._experts)
+        return Predictor(self._store.snapshot(version), Router(self._store), self._experts)
 
     def _routes(self, features: Tensor, candidates: Candidates = ()) -> list[Route]:
         version = self._latest.snapshot.version

@@ -53,7 +53,7 @@ def scale(bench: Bench, scratch: Path, new_task: Pairs, sizes: Sequence[int] = S
     real, store = (Store(shutil.copytree(bench.store, scratch / name)) for name in ("real", "more"))
     synthesiser = Synthesiser(store)
     begin(bench.progress, "extracting features")
-    features = _features(bench)
+    images, features = [case.image for case in bench.cases], _features(bench)
     full_scan = _FullScan(store, features)
 
     rates, costs, learning = [], [], []
@@ -66,9 +66,8 @@ def scale(bench: Bench, scratch: Path, new_task: Pairs, sizes: Sequence[int] = S
         for actors in ACTORS if size == max(sizes) else ACTORS[:1]:
             # In a new process, whose memory is a user's and not that of making all these gates.
             with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                roots, images = (real.root, store.root), [case.image for case in bench.cases]
-                row = process.submit(_rates, *roots, actors, images, features).result()
-            rates.append({"tasks": size, "actors": actors} | row)
+                row = process.submit(_rates, real.root, store.root, actors, images, features)
+            rates.append({"tasks": size, "actors": actors} | row.result())
             begin(bench.progress, str(rates[-1]))
         learning.append({"tasks": size} | _learning(real, store, new_task))
         begin(bench.progress, f"{costs[-1]} {learning[-1]}")

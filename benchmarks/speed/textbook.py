@@ -32,7 +32,7 @@ class Textbook(litserve.LitAPI):  # type: ignore[misc]
         store = Store(self._root)
         snapshot = store.snapshot()
         self._workload = classification(store)
-        self._gates = Router(store.root).index(snapshot.version)
+        self._gates = Router(store).index(snapshot.version)
         self._experts = {
             name: self._workload.expert(load_expert(store, task))
             for name, task in snapshot.tasks.items()
