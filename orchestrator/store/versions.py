@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Self
+from unicodedata import normalize
 
 from pydantic import Field
 
@@ -130,12 +131,13 @@ class Snapshot:
 
     def listing(self, asked: TaskListing) -> list[TaskRecord]:
         """Describe the tasks that a user asked for."""
-        wanted = asked.search.casefold()
+        wanted = normalize("NFC", asked.search.casefold())
+
+        def has_it(name: str) -> bool:
+            return wanted in normalize("NFC", name.casefold())
 
         def matches(name: str) -> bool:
-            return wanted in name.casefold() or any(
-                wanted in each.casefold() for each in self.tasks[name].classes
-            )
+            return has_it(name) or any(map(has_it, self.tasks[name].classes))
 
         page = islice(islice(filter(matches, self.tasks), asked.offset, None), asked.limit)
         return list(map(self.describe, page))

@@ -113,3 +113,11 @@ def test_tasks_can_be_searched_and_paged(tmp_path):
 
     ensemble = Ensemble.open(fill(tmp_path), namespace="other")
     assert (names(offset=2, limit=3), names(offset=9), names(search="c")) == ("DEF", "KL", "C")
+
+
+@pytest.mark.parametrize("typed", ["\u00c9COLE", "E\u0301COLE"])
+def test_a_search_finds_an_accent_however_it_is_encoded(tmp_path, typed):
+    store, spellings = create(tmp_path), ["\u00e9cole 1", "e\u0301cole 2"]
+    for name in [*spellings, "ecole 3"]:
+        add(store, name)
+    assert [task["name"] for task in Ensemble.open(tmp_path).tasks(search=typed)] == spellings
