@@ -3,11 +3,12 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import ImageOps
+from PIL import Image
 
 from orchestrator import Ensemble, ExpertGateError
 from orchestrator.store.store import Store
@@ -74,16 +75,22 @@ def test_one_image_is_enough(two, label):
     assert Ensemble.open(two).predict(image, reject=False)[0]["label"] == label
 
 
+def grainy_negative(image, rng):
+    """Each pixel is taken from near by. Pillow's `effect_spread` cannot be seeded."""
+    pixels = 255 - np.asarray(image.convert("L"))
+    places = np.indices(pixels.shape) + rng.integers(-4, 5, (2, *pixels.shape))
+    return Image.fromarray(pixels[*places.clip(0, min(pixels.shape) - 1)])
+
+
 def test_a_new_style_becomes_known_and_the_old_one_stays_known(blank):
     def negatives(each, seed):
-        return [
-            (ImageOps.invert(i.convert("L").effect_spread(9)), y) for i, y in shapes(each, seed)
-        ]
+        rng = np.random.default_rng(seed)
+        return [(grainy_negative(image, rng), label) for image, label in shapes(each, seed)]
 
     learn_here(blank, "task", shapes(150), depth=0)
     assert metrics(blank, negatives(20, 1))["rejected"] > 0.5
     extend_here(blank, "task", negatives(10, 2), depth=0)
-    assert metrics(blank, negatives(20, 1))["rejected"] <= 0.15
+    assert metrics(blank, negatives(50, 1))["rejected"] <= 0.15
     assert metrics(blank, shapes(20, 1))["answered_accuracy"] >= 0.9
 
 

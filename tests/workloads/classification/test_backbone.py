@@ -11,6 +11,7 @@ from workloads.errors import ExpertGateError
 
 @pytest.fixture(autouse=True)
 def exact(monkeypatch):
+    torch.manual_seed(0)
     monkeypatch.setattr(module, "best_dtype", lambda device: torch.float32)
     monkeypatch.setattr(module, "best_device", lambda: torch.device("cpu"))
 

@@ -34,4 +34,4 @@ def test_contrasts_tell_where_in_the_centre_a_thing_is():
     grid[0, 2:4, 2:6, 1] = grid[1, 4:6, 2:6, 1] = grid[2, 2:6, 2:4, 1] = 5  # top, bottom, left
     vertical, horizontal = (part[:, 1].sign().tolist() for part in centre_contrasts(grid, 0))
     assert (vertical, horizontal) == ([1, -1, 0], [0, 0, 1])
-    assert not torch.cat(centre_contrasts(torch.rand(2, 4), 0)).any()
+    assert not torch.cat(centre_contrasts(torch.arange(8.0).view(2, 4), 0)).any()
